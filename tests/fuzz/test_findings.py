@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf
 
-from tools.fuzz.comparison import compare
+from tools.fuzz.comparison import StockFails, compare
 from tools.fuzz.programs import Setup
 
 
@@ -103,6 +103,14 @@ def test_stock_states_a_false_shape_for_an_empty_result():
         return tf.reduce_sum(nested.to_tensor(p), [1, 2])
 
     assert "ragged_to_tensor" in compare(program, Setup("gpu@1.15", static=True, batches=((),)))
+
+
+def test_a_gradient_that_stock_fails_to_build_sets_no_standard():
+    def program(r):
+        return tf.gather(tf.gather(r, tf.range(r.nrows())).values, [0, 0])
+
+    with pytest.raises(StockFails):
+        compare(program, Setup("gpu", route="file", tapes=("outside",), batches=((1, 2), (3, 4))))
 
 
 def test_a_row_of_unknown_rank_is_padded():

@@ -133,6 +133,8 @@ def _stock_results(model: Any, setup: Setup, batches: list[list[Any]]) -> dict[i
         try:
             results[index] = _run(model, setup, args)
         except (tf.errors.OpError, ValueError) as error:
+            if "Function instantiation" in str(error):
+                raise  # The gradient is left half built, and a later call would run that.
             failure = error
             _restore(model, before)
     if not results:
