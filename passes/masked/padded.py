@@ -46,7 +46,7 @@ class Padded:
         if fill != 0:
             return keep(valid(self.dims), self.tensor, fill)
         if self._zeroed is None or is_stale(self._zeroed):
-            self._zeroed = keep(valid(self.dims), self.tensor)
+            self._zeroed = _with_zeros(self.tensor, self.dims)
         else:
             tagged(self._zeroed, ZEROS_ARE_READ)
         return self._zeroed
@@ -60,6 +60,20 @@ class Padded:
             if may_differ(old, new):
                 tensor = fit(tensor, axis, bucket(new))
         return Padded(tensor, list(dims))
+
+
+def _with_zeros(tensor: tf.Tensor, dims: list[Dim]) -> tf.Tensor:
+    """A CPU's select is slow where its condition has to be broadcast along a short last axis."""
+    is_short = isinstance(dims[-1], int) and dims[-1] > 1
+    if not (is_short and current_target().is_host and tensor.dtype in (tf.float32, tf.float64)):
+        return keep(valid(dims), tensor)
+    ones = next(dim for dim in dims if isinstance(dim, Size)).sizes.once(
+        ("ones", tensor.dtype, *dims),
+        lambda: tf.broadcast_to(tf.cast(valid(dims), tensor.dtype), buckets(dims)),
+    )
+    zeroed = tf.raw_ops.MulNoNan(x=tensor, y=ones)
+    zeroed.set_shape(tensor.shape)
+    return zeroed
 
 
 def spread(tensor: tf.Tensor, dims: Sequence[Dim]) -> Padded:

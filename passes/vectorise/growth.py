@@ -17,6 +17,10 @@ _LARGE_ITEM, _HUGE_ITEM = 1 << 12, 1 << 20  # Elements, for one row or one flat 
 _EXITS = (RESULT, "RaggedTensorToVariant", "TensorListSetItem")
 
 
+class Grows(Declined):
+    """The op has a flat form, but one that takes too much memory."""
+
+
 def weight_of(value: Value) -> float:
     """A guess at the number of elements, for one row."""
     shape = shape_of(value)
@@ -43,9 +47,7 @@ def refuse_growth(call: Call, result: Result) -> None:
         or open_axes(result) > max(map(open_axes, call.inputs))
         or (can_slice and weight_of(value) >= heavy and not _is_returned(value, heavy))
     ):
-        raise Declined(
-            "its result is large, or of unknown size, and all rows' would be held at once"
-        )
+        raise Grows("its result is large, or of unknown size, and all rows' would be held at once")
 
 
 def _is_returned(value: Value, heavy: float) -> bool:

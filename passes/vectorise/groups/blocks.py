@@ -30,7 +30,7 @@ from .masks import drop_needless_masks
 from .padding import PaddedSpan
 from .planning import Work, plan
 from .singly import copy_nodes, own_copy
-from .spans import Span
+from .spans import Span, leaving
 
 _FEW = 8
 
@@ -116,6 +116,7 @@ def _unmasked(
         copy_nodes(span.nodes, tensors)
         for value, shape in outputs.items():
             tensors[value].set_shape([s if isinstance(s, int) else None for s in shape.sizes])
+            tensors[value] = leaving(value, tensors[value])
         return [], [
             tensors[value][None] if shape.axis is None else move_axis(tensors[value], shape.axis, 0)
             for value, shape in outputs.items()

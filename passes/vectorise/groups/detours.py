@@ -11,7 +11,7 @@ from graphfix.ext.analysis import live_nodes, nodes_within
 from graphfix.ext.sizes import shape_of
 
 from ...masked.rules import windows
-from ..growth import heavy_weight
+from ..growth import Grows, heavy_weight
 from ..interpreter import Blocked, note_shape
 from ..lifting.call import read
 from ..lifting.partition import Rows
@@ -73,7 +73,9 @@ def _padded_span(waiting: dict[Node, Blocked | None], values: dict[Value, Lifted
         if can_pad(node) and all(other in reachable for other in before):
             reachable[node] = None
     declined = [node for node in reachable if waiting[node]]
-    heavy = max(heavy_weight(n, [read(values, v) for v in n.inputs]) for n in declined)
+    growing = (n for n in declined if isinstance(getattr(waiting[n], "reason", None), Grows))
+    weights = (heavy_weight(n, [read(values, v) for v in n.inputs]) for n in growing)
+    heavy = max(weights, default=math.inf)
 
     def is_seed(node: Node) -> bool:
         own = (value for value in node.inputs if value.node in reachable)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import tensorflow as tf
@@ -107,11 +107,8 @@ class Layout:
         partition = value.partition.canonical
         widths, padded = self._widened(partition)
         if partition not in self._sources:
-            starts, ends = (
-                padded.spread(tf.gather(bounds, self._order))
-                for bounds in (partition.starts, partition.splits[1:])
-            )
-            places = starts + padded.positions
+            places = padded.counting_from(tf.gather(partition.starts, self._order))
+            ends = padded.spread(tf.gather(partition.splits[1:], self._order))
             self._sources[partition] = tf.where(places < ends, places, partition.splits[-1])
         # The padding reads one more value, whose gradient is dropped.
         longer = tf.concat([tensor, tf.zeros([1, *dims_of(tensor)[1:]], tensor.dtype)], axis=0)
@@ -131,16 +128,20 @@ class Layout:
         if shape.axis is None:
             return PerRow(take(tensor, self._places))
         partition = as_axis(self._rows, shape.sizes[shape.axis])
-        widths = [self._widened(own)[1].lengths for own in shape.unjoined or [partition]]
+        axes = tuple(own.canonical for own in shape.unjoined or [partition])
+        places = self._rows.once((self, *axes), lambda: self._true_places(axes, partition))
+        return Flat(take(tensor, places), partition, shape.axis)
+
+    def _true_places(self, axes: Sequence[Partition], joined: Partition) -> tf.Tensor:
+        """Where each flat value lies in the joined pieces, which were padded along `axes`."""
+        widths = [self._widened(own)[1].lengths for own in axes]
         starts = tf.gather(tf.cumsum(math.prod(widths), exclusive=True), self._places)
-        if not shape.unjoined:
-            shifts = partition.spread(starts - partition.starts)
-        else:  # Line by line, since each is followed by its own padding.
-            lines, columns = shape.unjoined
-            steps = lines.positions * lines.spread(tf.gather(widths[1], self._places))
-            cells = Partition(Rows(lines.total), lines.spread(columns.lengths), partition.total, 0)
-            shifts = cells.spread(lines.spread(starts) + steps - cells.starts)
-        return Flat(take(tensor, shifts + partition.flat_indices), partition, shape.axis)
+        if len(axes) == 1:
+            return joined.counting_from(starts)
+        lines, columns = axes  # Line by line, since each is followed by its own padding.
+        steps = lines.positions * lines.spread(tf.gather(widths[1], self._places))
+        cells = Partition(Rows(lines.total), lines.spread(columns.lengths), joined.total, 0)
+        return cells.counting_from(lines.spread(starts) + steps)
 
 
 def _not_empty(tensor: tf.Tensor, first_axis: int) -> tf.Tensor:

@@ -17,6 +17,8 @@ from graphfix.ext.sizes import constant_of
 
 from ...masked.padded import ZEROED, ZEROS_ARE_READ
 
+_MASKS = {"SelectV2": 0, "MulNoNan": 1}  # The input that says where the padding is.
+
 
 def drop_needless_masks(function: Graph) -> None:
     nodes, reached = live_nodes(function), {r.inputs[0] for r in function.results}
@@ -33,14 +35,20 @@ def drop_needless_masks(function: Graph) -> None:
     def guards(user: Node, value: Value, mask: Value) -> bool:
         if user.op == RESULT or not any(is_float(v) and v in reached for v in user.outputs):
             return True
-        if user.op == "SelectV2" and user.inputs[0] == mask and user.inputs[2] != value:
+        if user.op in _MASKS and _parts(user) == (mask, value) and user.inputs.count(value) == 1:
             return True
         return _scales_by_constant(user, value) and is_guarded(user.output, mask)
 
     for node in reversed(nodes):
         is_optional = node.alive and node.has_attr(ZEROED) and not node.has_attr(ZEROS_ARE_READ)
-        if is_optional and is_guarded(node.output, node.inputs[0]):
-            replace(node, [node.inputs[1]])
+        if is_optional and is_guarded(node.output, _parts(node)[0]):
+            replace(node, [_parts(node)[1]])
+
+
+def _parts(node: Node) -> tuple[Value, Value]:
+    """The mask, and what it is applied to."""
+    slot = _MASKS[node.op]
+    return node.inputs[slot], node.inputs[1 - slot]
 
 
 def _scales_by_constant(node: Node, value: Value) -> bool:

@@ -29,7 +29,7 @@ from ..interpreter import RULES
 from ..lifting.partition import Partition, Size, is_dimension, key_of
 from ..lifting.values import Dense, Flat, Lifted, PerRow, Same, Sizes, shape_of_row
 from ..rules.control import is_assert_guard
-from .spans import Span
+from .spans import Span, leaving
 
 _WITHOUT_RULE = {*MEASURES, *CALLS, *FOLDS, "Assert", "BroadcastGradientArgs", "NoOp"}
 
@@ -115,7 +115,7 @@ class PaddedSpan:
                 )
                 if source and _joins_padded_axes(source.dims, operand.dims):
                     operand, output.unjoined = source, source.dims[:2]
-                results.append(operand.padded.tensor)
+                results.append(leaving(value, operand.padded.tensor))
             self.outputs.append(output)
             used += [*output.dims, *output.unjoined]
         self.sizes = [size for size in dict.fromkeys(used) if isinstance(size, masked.Size)]

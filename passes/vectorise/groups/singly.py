@@ -16,7 +16,7 @@ from graphfix.ext.sizes import shape_of
 from ..lifting.partition import Partition, Rows
 from ..lifting.pieces import in_pieces, run_steps
 from ..lifting.values import Dense, Flat, Lifted, PerRow, Same, materialised, move_axis
-from .spans import Span
+from .spans import Span, leaving
 
 
 def run_singly(span: Span, rows: Rows, inputs: Sequence[Lifted]) -> list[Lifted]:
@@ -30,7 +30,7 @@ def run_singly(span: Span, rows: Rows, inputs: Sequence[Lifted]) -> list[Lifted]
     def step(row: tf.Tensor, _: object) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         tensors = {value: item(row) for value, item in zip(span.inputs, readers, strict=True)}
         copy_nodes(span.nodes, tensors)
-        results = zip(map(tensors.__getitem__, span.outputs), axes, strict=True)
+        results = zip((leaving(v, tensors[v]) for v in span.outputs), axes, strict=True)
         return [], [t[None] if axis is None else move_axis(t, axis, 0) for t, axis in results]
 
     dtypes = [value.dtype for value in span.outputs]

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from graphfix.ext import Node, Value
 from graphfix.ext.analysis import live_nodes
+from graphfix.ext.gradients import gradient_flow, is_float
 from graphfix.ext.sizes import shape_of
 
 from ..growth import weight_of
@@ -37,6 +38,12 @@ def span_of(nodes: Collection[Node], is_seed: Callable[[Node], bool]) -> Span:
     made = (value for node in ordered for value in node.outputs)
     outputs = [value for value in made if not outside.isdisjoint(value.users)]
     return Span(ordered, list(dict.fromkeys(read)), outputs)
+
+
+def leaving(value: Value, tensor: tf.Tensor) -> tf.Tensor:
+    """A span's result. A loop would send zeros back where no gradient came, and 0 * inf is NaN."""
+    is_idle = is_float(value) and not gradient_flow(value.node.graph).of(value)
+    return tf.stop_gradient(tensor) if is_idle else tensor
 
 
 def _readers(values: Iterable[Value]) -> Iterable[Node]:

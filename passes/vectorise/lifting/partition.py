@@ -10,8 +10,9 @@ from typing import Any, TypeAlias, TypeVar
 import tensorflow as tf
 
 from graphfix.ext import Graph, Node, require
+from graphfix.ext.building import current_target, tagged
 
-from ...common.partitions import row_ids, splits_from_lengths
+from ...common.partitions import SORTED, row_ids, row_lengths, splits_from_lengths
 
 _Made = TypeVar("_Made")
 
@@ -150,7 +151,11 @@ class Partition:
         self.rows.indexes_values = True
         if self.uniform is not None:
             return self.flat_indices // tf.maximum(wide(self.uniform), 1)
-        return row_ids(self.splits, self.total)
+        if not current_target().is_host:
+            return row_ids(self.splits, self.total)
+        # Each row counts up from its number times 2**32, which is 3 times as fast as a running sum.
+        marked = self.counting_from(self.rows.counter.lengths * 2**32)
+        return tagged(tf.bitwise.right_shift(marked, 32), SORTED)
 
     @cached_property
     def flat_indices(self) -> tf.Tensor:
@@ -159,7 +164,19 @@ class Partition:
     @cached_property
     def positions(self) -> tf.Tensor:
         """The place of each flat value in its row."""
-        return self.flat_indices - self.spread(self.starts)
+        if not current_target().is_host:
+            return self.flat_indices - self.spread(self.starts)
+        return self.counting_from(tf.zeros_like(self.lengths))
+
+    def counting_from(self, firsts: tf.Tensor) -> tf.Tensor:
+        """Firsts [7, 0] and lengths [3, 2] give [7, 8, 9, 0, 1]."""
+        if not current_target().is_host:
+            return self.flat_indices + self.spread(firsts - self.starts)
+        self.rows.indexes_values = True
+        ends, step = firsts + row_lengths(self.splits), tf.ones([], tf.int64)
+        numbers = tf.raw_ops.RaggedRange(starts=firsts, limits=ends, deltas=step).rt_dense_values
+        numbers.set_shape([tf.get_static_value(self.total)])
+        return numbers
 
     def spread(self, per_row: tf.Tensor) -> tf.Tensor:
         """Integers of the rows, for each flat value."""

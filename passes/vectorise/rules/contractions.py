@@ -15,8 +15,8 @@ from ...common.widening import accumulating
 from ..lifting.blocks import Blocks
 from ..lifting.call import Call, LiftingRule, Result
 from ..lifting.forms import TWO_RAGGED_AXES, spread, stacked
-from ..lifting.partition import Partition, Rows, Size, is_one, known_equal
-from ..lifting.values import Dense, Flat, PerRow, Same, rank_of, shape_of_row
+from ..lifting.partition import Partition, Rows, Size, is_one, known_equal, product
+from ..lifting.values import Dense, Flat, PerRow, Same, dims_of, rank_of, reshape, shape_of_row
 from .pointwise import like
 from .reductions import row_sums
 from .reshaping import squeezed
@@ -161,10 +161,19 @@ def _einsum(terms: list[tuple[tf.Tensor, str]], output: str) -> tf.Tensor:
             i, j, k = output[-2], output[-1], summed.pop()
             if left in (batch + i + k, batch + k + i) and right in (batch + k + j, batch + j + k):
                 return tf.matmul(a, b, transpose_a=left[-1] == i, transpose_b=right[-1] == k)
+        fits = len(left) > 2 and summed == {left[-1]} and left[:-1] == output[:-1]
+        if fits and right in (left[-1] + output[-1], output[-1] + left[-1]):
+            return _times_shared_matrix(a, b, transposed=right[-1] == left[-1])
     equation = f"{','.join(labels for _, labels in terms)}->{output}"
     # Unlike a matmul, an einsum may add up bfloat16 in bfloat16.
     total = tf.einsum(equation, *(accumulating(tensor) for tensor, _ in terms))
     return tf.cast(total, terms[0][0].dtype)
+
+
+def _times_shared_matrix(tensor: tf.Tensor, matrix: tf.Tensor, transposed: bool) -> tf.Tensor:
+    *outer, inner = dims_of(tensor)
+    lines = tf.matmul(reshape(tensor, [product(outer), inner]), matrix, transpose_b=transposed)
+    return reshape(lines, [*outer, dims_of(lines)[1]])
 
 
 def _product(call: Call) -> Result:

@@ -55,6 +55,9 @@ def flat_indices(indices: Varying, partition: Partition, negative: int | None = 
         inside = tf.where(local < lengths, local + starts, beyond)
         return tf.where(local >= 0, inside, beyond if negative is None else wide(negative))
 
+    if indices.tensor.op.type == "Squeeze" and indices.tensor.shape.rank == 1 and negative is None:
+        column = indices.tensor.op.inputs[0]
+        return partition.rows.once(("found at", column.ref(), partition.canonical), make)
     return partition.rows.once(("flat indices", indices.tensor.ref(), partition, negative), make)
 
 
@@ -190,7 +193,10 @@ def _where(call: Call) -> Result:
     ids = tf.gather(mask.partition.ids, found[:, 0])
     partition = partition_of_ids(call.rows, ids)
     local = found[:, :1] - tf.gather(mask.partition.starts, ids)[:, None]
-    return Flat(tf.concat([local, found[:, 1:]], axis=1), partition)
+    result = tf.concat([local, found[:, 1:]], axis=1)
+    # `boolean_mask` gathers at these next, and need not work out again where they lie.
+    call.rows.once(("found at", result.ref(), mask.partition.canonical), lambda: found[:, 0])
+    return Flat(result, partition)
 
 
 def _unique(call: Call) -> Result:

@@ -17,6 +17,8 @@ from ..lifting.forms import TWO_RAGGED_AXES, flat, spread, together
 from ..lifting.partition import Partition, Rows, is_one, known_equal, wide
 from ..lifting.values import Dense, Flat, PerRow, Same, position_of, rank_of, shape_of_row
 
+_NARROW = 8
+
 
 def like(value: Dense, tensor: tf.Tensor) -> Dense:
     """`tensor`, in the form of `value`."""
@@ -33,12 +35,27 @@ def broadcast(rows: Rows, function: Callable[..., tf.Tensor], values: Sequence[D
         raise Declined(TWO_RAGGED_AXES)
     if not axes:
         tensors = [v.tensor if isinstance(v, Same) else _with_rank(v, rank).tensor for v in values]
-        return PerRow(function(*tensors))
+        return PerRow(function(*(_one_stretched(tensors) if rows.policy.is_block else tensors)))
     (axis,) = axes
     operands = [_against_ragged_axis(rows, value, rank, axis) for value in values]
     partition, operands = on_one_partition(operands)
     tensors = [spread(v, partition) if isinstance(v, PerRow) else v.tensor for v in operands]
     return Flat(function(*tensors), partition, axis)
+
+
+def _one_stretched(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    """A CPU is slow to broadcast both of [n, 1, 3] and [1, m, 3], and quick to copy one first."""
+    shapes = [tensor.shape.as_list() for tensor in tensors]
+    if len(tensors) != 2 or len(shapes[0]) != len(shapes[1]) or not current_target().is_host:
+        return tensors
+    axes = set(zip(*shapes, strict=True))
+    is_narrow = shapes[0][-1] == shapes[1][-1] and shapes[0][-1] in range(2, _NARROW)
+    if not (is_narrow and {(1, None), (None, 1)} <= axes):
+        return tensors
+    first = shapes[0][::-1].index(1) < shapes[1][::-1].index(1)  # The one with the shorter runs.
+    shape = tf.broadcast_dynamic_shape(*map(tf.shape, tensors))
+    copied = tf.broadcast_to(tensors[not first], shape)
+    return [copied, tensors[1]] if first else [tensors[0], copied]
 
 
 def _with_rank(value: Dense, rank: int) -> Dense:

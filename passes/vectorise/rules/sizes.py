@@ -177,6 +177,14 @@ def _arithmetic(call: Call) -> Result | None:
     return None
 
 
+def _extreme(call: Call) -> Result | None:
+    """`tf.eye(n)` takes the smaller of n and n."""
+    a, b = call.inputs
+    if not (isinstance(a, Sizes) and isinstance(b, Sizes) and a.is_scalar and b.is_scalar):
+        return None
+    return a if known_equal(a.items[0], b.items[0]) else None
+
+
 _FOLLOWERS: dict[str, Callable[[Call], Result | None]] = {
     "Shape": _shape,
     "ShapeN": _shape,
@@ -189,4 +197,5 @@ _FOLLOWERS: dict[str, Callable[[Call], Result | None]] = {
     "Cast": _cast,
     "Prod": _prod,
     **for_ops("Add AddV2 Mul Sub", _arithmetic),
+    **for_ops("Maximum Minimum", _extreme),
 }
