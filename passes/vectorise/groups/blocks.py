@@ -14,11 +14,13 @@ import tensorflow as tf
 from graphfix.ext import Node, Value
 from graphfix.ext.analysis import live_nodes, topological
 from graphfix.ext.building import current_target
+from graphfix.ext.ops import Family, facts
 from graphfix.ext.sizes import constant_of, shape_of
 
 from ...common.compile_time import have_static_shapes
 from ...masked import sizes as masked
 from ...masked.rows import WIDEST
+from ...masked.rules import windows
 from ..idle import NeedsGuard
 from ..interpreter import run_nodes
 from ..lifting.partition import Partition, Policy, Rows, Size, wide
@@ -33,6 +35,8 @@ from .singly import copy_nodes, own_copy
 from .spans import Span, leaving
 
 _FEW = 8
+# In plain ops: the lists and counters of a step, and setting up a product or a convolution.
+_STEP_COST, _PRODUCT_COST = 40, 40
 
 
 def run_in_blocks(span: Span, rows: Rows, inputs: Sequence[Lifted], budget: float) -> list[Lifted]:
@@ -63,7 +67,7 @@ def run_in_blocks(span: Span, rows: Rows, inputs: Sequence[Lifted], budget: floa
         results, [n for n in live_nodes(function) if not _is_early_check(n, values)], done
     )
     may_unmask = not (has_open_sizes or current_target().compiles)
-    slices = plan(_work(padded, sizes, rows, len(nodes)), rows.count, budget, may_unmask)
+    slices = plan(_work(padded, sizes, rows, nodes), rows.count, budget, may_unmask)
     layout = Layout(rows, slices.order, slices.slice_ids)
     read = dict.fromkeys([*(value for node in nodes for value in node.inputs), *results])
     readers = {v: layout.reader(materialised(rows, values[v])) for v in read if v.node in done}
@@ -151,7 +155,7 @@ def _is_early_check(node: Node, values: dict[Value, Lifted]) -> bool:
     return node.op == "Assert" and values.keys() >= set(node.inputs)
 
 
-def _work(padded: PaddedSpan, sizes: dict[masked.Size, Size], rows: Rows, ops: int) -> Work:
+def _work(padded: PaddedSpan, sizes: dict[masked.Size, Size], rows: Rows, nodes: list[Node]) -> Work:
     terms = sorted(padded.bytes, key=lambda term: (-len(term), -padded.bytes[term]))
     results = (o.dims for o in padded.outputs if not o.is_shape)
     dims = dict.fromkeys(dim for dims in (*terms, *results) for dim in dims)
@@ -168,5 +172,9 @@ def _work(padded: PaddedSpan, sizes: dict[masked.Size, Size], rows: Rows, ops: i
         [[*map(term.count, used), 0] for term in terms],
         [padded.bytes[term] for term in terms],
         keys,
-        ops,
+        _STEP_COST + sum(_PRODUCT_COST if _is_product(node) else 1 for node in nodes),
     )
+
+
+def _is_product(node: Node) -> bool:
+    return facts(node.op).family is Family.PRODUCT or node.op in windows.RULES

@@ -25,7 +25,7 @@ _LADDERS += [(1.4, 31), (1.15, 31)]
 _RUNGS = 32
 _MAX_KEYS = 8
 # The bytes that a device works through in the time that it takes to start an op.
-_OP_ON_HOST, _OP_ON_DEVICE = 4e3, 1e6
+_OP_ON_HOST, _OP_ON_DEVICE = 8e3, 1e6
 _SMALLEST_BUCKET = 8
 
 
@@ -37,7 +37,7 @@ class Work:
     powers: Sequence[Sequence[int]]  # Its bytes are a polynomial, with these powers of the sizes
     factors: Sequence[int]  # and these coefficients.
     keys: Sequence[int]  # The sizes that do not follow from each other.
-    ops: int
+    ops: int  # What starting a step costs, as a number of plain ops.
 
     def row_bytes(self, logs: tf.Tensor) -> tf.Tensor:
         """For each line of logarithms of the sizes."""
