@@ -36,14 +36,14 @@ def _broadcasting(site: Site) -> Padded:
     if site.sizes.per_row and is_simple and any(_is_spread(x, dims) for x in operands):
         # One mask on the result does for all operands, none of which is broadcast beforehand.
         factors = [x.holding(x.masked()) if op.linear_in else x for x in operands]
-        return spread(site.emit(*(_trimmed(x, dims) for x in factors))[0], dims)
+        return spread(site.emit(*(trimmed(x, dims) for x in factors))[0], dims)
     tensors = [stretched(x, dims) for x in operands]
     if site.sizes.per_row and op.fails is Fails.ON_INTEGERS and tensors[1].dtype.is_integer:
         tensors[1] = tf.where(valid(dims), tensors[1], tf.ones([], tensors[1].dtype))
     return Padded(site.emit(*tensors)[0], dims)
 
 
-def _trimmed(x: Padded, dims: list[Dim]) -> tf.Tensor:
+def trimmed(x: Padded, dims: list[Dim]) -> tf.Tensor:
     """`x`, as long as the padded `dims` on each axis, or 1 long."""
     tensor = x.tensor
     for axis, (own, joined) in enumerate(zip(x.dims, dims[len(dims) - x.rank :], strict=True)):
@@ -58,7 +58,7 @@ def _trimmed(x: Padded, dims: list[Dim]) -> tf.Tensor:
 
 def stretched(x: Padded, dims: list[Dim]) -> tf.Tensor:
     """`x`, ready to broadcast to `dims` without a gradient coming back from the padding."""
-    tensor = _trimmed(x, dims)
+    tensor = trimmed(x, dims)
     if not _is_spread(x, dims):
         return tensor
     return spread(tf.broadcast_to(tensor, buckets(dims)), dims).tensor
@@ -243,7 +243,7 @@ def _product(site: Site) -> Padded:
     for names, x in zip(terms, operands, strict=True):
         own = zip(names, x.dims, strict=True)
         x = x.conformed([dim if name in batch else size[name] for name, dim in own])
-        factors.append(_trimmed(Padded(x.masked(), x.dims), [size[name] for name in names]))
+        factors.append(trimmed(Padded(x.masked(), x.dims), [size[name] for name in names]))
     return spread(site.emit(*factors)[0], [size[name] for name in result])
 
 

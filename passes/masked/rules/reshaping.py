@@ -26,7 +26,7 @@ from ..padded import (
     window,
 )
 from ..sizes import Dim, Size, bucket, derive, is_static, maximum, may_be_negative, product
-from .arithmetic import stretched
+from .arithmetic import trimmed
 
 
 def _identities(site: Site) -> list[Padded]:
@@ -77,7 +77,9 @@ def _broadcast_to(site: Site) -> Padded:
             site.sizes.check(lambda a, b: (a == b) | (a == 1), own, wanted)
     aligned = zip(x.dims, dims[len(dims) - x.rank :], strict=True)
     x = x.conformed([wanted if isinstance(d, int) and d != 1 else d for d, wanted in aligned])
-    return spread(site.emit(stretched(x, dims), buckets(dims))[0], dims)
+    if x.dims == dims:
+        return Padded(dense_gradient(x.tensor), dims)
+    return spread(site.emit(trimmed(x, dims), buckets(dims))[0], dims)
 
 
 def _tile(site: Site) -> Padded:

@@ -35,8 +35,8 @@ from .singly import copy_nodes, own_copy
 from .spans import Span, leaving
 
 _FEW = 8
-# In plain ops: the lists and counters of a step, and setting up a product or a convolution.
-_STEP_COST, _PRODUCT_COST = 40, 40
+# In plain ops: the lists and counters of a step, and setting up a batch of products.
+_STEP_COST, _PRODUCT_COST = 60, 120
 
 
 def run_in_blocks(span: Span, rows: Rows, inputs: Sequence[Lifted], budget: float) -> list[Lifted]:
@@ -155,7 +155,9 @@ def _is_early_check(node: Node, values: dict[Value, Lifted]) -> bool:
     return node.op == "Assert" and values.keys() >= set(node.inputs)
 
 
-def _work(padded: PaddedSpan, sizes: dict[masked.Size, Size], rows: Rows, nodes: list[Node]) -> Work:
+def _work(
+    padded: PaddedSpan, sizes: dict[masked.Size, Size], rows: Rows, nodes: list[Node]
+) -> Work:
     terms = sorted(padded.bytes, key=lambda term: (-len(term), -padded.bytes[term]))
     results = (o.dims for o in padded.outputs if not o.is_shape)
     dims = dict.fromkeys(dim for dims in (*terms, *results) for dim in dims)
@@ -177,4 +179,5 @@ def _work(padded: PaddedSpan, sizes: dict[masked.Size, Size], rows: Rows, nodes:
 
 
 def _is_product(node: Node) -> bool:
-    return facts(node.op).family is Family.PRODUCT or node.op in windows.RULES
+    is_batch = not any(have_static_shapes([value]) for value in node.inputs)
+    return (facts(node.op).family is Family.PRODUCT and is_batch) or node.op in windows.RULES

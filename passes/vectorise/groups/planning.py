@@ -25,7 +25,7 @@ _LADDERS += [(1.4, 31), (1.15, 31)]
 _RUNGS = 32
 _MAX_KEYS = 8
 # The bytes that a device works through in the time that it takes to start an op.
-_OP_ON_HOST, _OP_ON_DEVICE = 8e3, 1e6
+_OP_ON_HOST, _OP_ON_DEVICE = 3e3, 1e6
 _SMALLEST_BUCKET = 8
 
 

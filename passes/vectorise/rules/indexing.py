@@ -45,12 +45,14 @@ def flat_indices(indices: Varying, partition: Partition, negative: int | None = 
 
     def make() -> tf.Tensor:
         local = tf.cast(indices.tensor, tf.int64)
-        starts, lengths = (
-            leading(
-                indices.partition.spread(t) if isinstance(indices, Flat) else t, local.shape.rank
+        if isinstance(indices, Flat) and partition.uniform is not None:
+            lengths = wide(partition.uniform)
+            starts = leading(indices.partition.ids * lengths, local.shape.rank)
+        else:
+            of_each = indices.partition.spread if isinstance(indices, Flat) else lambda t: t
+            starts, lengths = (
+                leading(of_each(t), local.shape.rank) for t in (partition.starts, partition.lengths)
             )
-            for t in (partition.starts, partition.lengths)
-        )
         beyond = partition.splits[-1]
         inside = tf.where(local < lengths, local + starts, beyond)
         return tf.where(local >= 0, inside, beyond if negative is None else wide(negative))
@@ -190,12 +192,18 @@ def _where(call: Call) -> Result:
         raise Declined("its ragged axis does not come first")
     mask = flat(call.rows, mask)
     found = tf.where(mask.tensor)
-    ids = tf.gather(mask.partition.ids, found[:, 0])
-    partition = partition_of_ids(call.rows, ids)
-    local = found[:, :1] - tf.gather(mask.partition.starts, ids)[:, None]
+    places = found[:, 0]
+    if current_target().is_host:  # One search for each row, and no pass over the values.
+        splits = tf.raw_ops.LowerBound(
+            sorted_inputs=places[None], values=mask.partition.splits[None], out_type=tf.int64
+        )
+        partition = Partition.from_splits(call.rows, splits[0], tf.shape(places)[0])
+    else:
+        partition = partition_of_ids(call.rows, tf.gather(mask.partition.ids, places))
+    local = (places - partition.spread(mask.partition.starts))[:, None]
     result = tf.concat([local, found[:, 1:]], axis=1)
     # `boolean_mask` gathers at these next, and need not work out again where they lie.
-    call.rows.once(("found at", result.ref(), mask.partition.canonical), lambda: found[:, 0])
+    call.rows.once(("found at", result.ref(), mask.partition.canonical), lambda: places)
     return Flat(result, partition)
 
 

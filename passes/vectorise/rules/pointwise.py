@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
 import tensorflow as tf
 
@@ -17,7 +18,7 @@ from ..lifting.forms import TWO_RAGGED_AXES, flat, spread, together
 from ..lifting.partition import Partition, Rows, is_one, known_equal, wide
 from ..lifting.values import Dense, Flat, PerRow, Same, position_of, rank_of, shape_of_row
 
-_NARROW = 8
+_NARROW = 16
 
 
 def like(value: Dense, tensor: tf.Tensor) -> Dense:
@@ -45,17 +46,15 @@ def broadcast(rows: Rows, function: Callable[..., tf.Tensor], values: Sequence[D
 
 def _one_stretched(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     """A CPU is slow to broadcast both of [n, 1, 3] and [1, m, 3], and quick to copy one first."""
-    shapes = [tensor.shape.as_list() for tensor in tensors]
-    if len(tensors) != 2 or len(shapes[0]) != len(shapes[1]) or not current_target().is_host:
+    if len(tensors) != 2 or not current_target().is_host:
         return tensors
-    axes = set(zip(*shapes, strict=True))
-    is_narrow = shapes[0][-1] == shapes[1][-1] and shapes[0][-1] in range(2, _NARROW)
-    if not (is_narrow and {(1, None), (None, 1)} <= axes):
+    axes = list(zip_longest(*(t.shape.as_list()[::-1] for t in tensors), fillvalue=1))
+    # From the last axis on, the operand that is stretched along it.
+    stretched = [pair.index(1) for pair in axes if pair.count(1) == 1]
+    if len(set(stretched)) < 2 or None in axes[0] or not 1 < max(axes[0]) <= _NARROW:
         return tensors
-    first = shapes[0][::-1].index(1) < shapes[1][::-1].index(1)  # The one with the shorter runs.
     shape = tf.broadcast_dynamic_shape(*map(tf.shape, tensors))
-    copied = tf.broadcast_to(tensors[not first], shape)
-    return [copied, tensors[1]] if first else [tensors[0], copied]
+    return [tf.broadcast_to(t, shape) if i == stretched[0] else t for i, t in enumerate(tensors)]
 
 
 def _with_rank(value: Dense, rank: int) -> Dense:
