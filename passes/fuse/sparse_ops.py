@@ -16,6 +16,7 @@ from graphfix.ext.building import emit, tagged
 from graphfix.ext.sizes import constant_of
 
 from ..common.choice import SETTLED, choose
+from ..common.gradients import dense_gradient
 from ..common.partitions import refusing_negatives
 from .editing import Editor
 from .sums import sorted_sum
@@ -54,7 +55,8 @@ def sparse_pointwise(editor: Editor, node: Node) -> bool:
 
         def first_that_fits(cases: Sequence[tuple[int, ...]]) -> tf.Tensor:
             if not cases:
-                return tagged(emit(node, inputs)[0], SETTLED)
+                # Its second derivative is IndexedSlices, which the other branches could not match.
+                return tagged(emit(node, [*inputs[:3], dense_gradient(dense)])[0], SETTLED)
             fits = tf.reduce_all(tf.equal(own, tf.where([0 in cases[0], 1 in cases[0]], shape, 1)))
             forms = partial(gathered, cases[0]), partial(first_that_fits, cases[1:])
             return choose(fits & is_valid, forms)

@@ -124,3 +124,24 @@ def test_a_row_of_unknown_rank_is_padded():
         return tf.map_fn(body, ids, fn_output_signature=tf.TensorSpec([3], t.dtype))
 
     assert "vectorise" in compare(program, Setup("gpu@1.15", batches=((5, 1, 2, 1),)))
+
+
+def test_a_sparse_quotient_has_a_second_derivative_for_a_vector():
+    def program(s, t):
+        return s / (2 + tf.sin(t[:, 1]))
+
+    setup = Setup("cpu", tapes=("outside", "outside"), batches=((5, 1, 4, 3),))
+    assert "fuse" in compare(program, setup)
+
+
+@pytest.mark.parametrize("target", ["cpu", "xla"])
+def test_pairs_that_are_only_compared_send_no_gradient_back(target):
+    def program(r):
+        def body(x):
+            distances = tf.norm(x[:, None] - x[None], axis=-1)  # Its gradient at 0 is NaN.
+            is_wide = tf.cast(tf.reduce_max(distances) > 1, x.dtype)
+            return is_wide * tf.reduce_sum(tf.tanh(x @ tf.transpose(x)))
+
+        return tf.map_fn(body, r, fn_output_signature=r.dtype)
+
+    assert "vectorise" in compare(program, Setup(target, tapes=("inside",), batches=((2, 5, 3),)))

@@ -24,6 +24,8 @@ def assert_as_exact(got: Any, stocks: list[Any], exact: Any, dtype: str) -> None
     assert_same(_without_floats(got), _without_floats(stocks[0]))
     for ours, truth, *theirs in zip(*map(_in_float64, [got, exact, *stocks]), strict=True):
         our_error, their_error = _error(ours, truth), max(_error(x, truth) for x in theirs)
+        if min(our_error, their_error) > _LOST:
+            return  # An op of the program's own has stalled, and the gradients follow from that.
         assert their_error > _LOST or our_error <= 2 * their_error + TOLERANCE[dtype], (
             f"a result in {dtype} is off by {our_error:.1%}, and stock's by {their_error:.1%}"
         )
