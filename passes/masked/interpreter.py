@@ -12,7 +12,7 @@ import tensorflow as tf
 from graphfix.ext import Declined, Graph, Node, Value
 from graphfix.ext.analysis import called_graphs, is_check, live_nodes, users_node
 from graphfix.ext.building import emit, tagging
-from graphfix.ext.gradients import CARRIERS, has_custom_gradient, is_float
+from graphfix.ext.gradients import CARRIERS, has_custom_gradient, is_float, is_gradient
 from graphfix.ext.ir import CALLS, CASES, CONDS, LOOPS
 from graphfix.ext.ops import Fails, Family, facts, ops_of
 from graphfix.ext.sizes import FOLDED_TYPES, fold, measure, shape_of, variable_spec
@@ -75,7 +75,11 @@ class Tracer:
             except Declined as declined:
                 raise Declined(f"{subject} cannot be padded: {declined}") from None
             pairs = zip(node.outputs, outputs, strict=True)
-            self.operands.update((value, x) for value, x in pairs if x is not None)
+            for value, x in ((value, x) for value, x in pairs if x is not None):
+                self.operands[value] = x
+                is_free = facts(node.op).is_view or node.op == "Const" or node.callees
+                if not is_free and (x.host is None or x.host.shape.is_fully_defined()):
+                    self._sizes.count(x.dims, value.dtype)
 
     def unpadded(self, value: Value) -> tf.Tensor:
         operand = self.operands[value]
@@ -167,19 +171,45 @@ class Tracer:
         for index, tensor in enumerate(tensors):
             tensor.set_shape(shape_of(Value(node, index)))
             results.append(self._host_operand(tensor, folded[index] if folded else None))
-        shapes = [operand.elements for operand in operands]
-        if node.op == "BroadcastGradientArgs" and all(shape is not None for shape in shapes):
-            for result, shape in zip(results, shapes, strict=True):
-                result.reduces_to = [*[1] * (max(map(len, shapes)) - len(shape)), *shape]
+        if node.op in ("Add", "AddV2"):
+            results[0].reduces_to = _shifted(*operands) or _shifted(*operands[::-1])
+        elif node.op == "BroadcastGradientArgs":
+            return self._broadcast_axes(node, [x.elements for x in operands], results)
         return results
+
+    def _broadcast_axes(self, node: Node, given: list[Any], axes: list[Operand]) -> list[Operand]:
+        """The op also names an axis whose size happens to be 1. A sum along it changes nothing."""
+        if any(shape is None for shape in given):
+            return axes
+        shapes = [[*[1] * (max(map(len, given)) - len(shape)), *shape] for shape in given]
+        for side, (own, other) in enumerate((shapes, shapes[::-1])):
+            is_known = all(map(_is_surely_kept_or_summed, own, other)) and is_gradient(node)
+            if is_known:
+                ones = np.array([axis for axis, size in enumerate(own) if size == 1], object)
+                axes[side] = self._host_operand(axes[side].host, ones)
+            else:
+                axes[side].reduces_to = own
+        return axes
 
     def _host_operand(self, tensor: tf.Tensor, elements: Any) -> Operand:
         if elements is not None:
-            tensor.set_shape(elements.shape)
             if is_static(list(elements.flat)):
                 with outside():
                     tensor = tf.constant(elements.astype(tensor.dtype.as_numpy_dtype))
+            tensor.set_shape(elements.shape)
         return Operand(self._sizes, tensor, elements=elements)
+
+
+def _is_surely_kept_or_summed(own: Dim, other: Dim) -> bool:
+    return isinstance(own, int) or other == 1 or own.covers(other)
+
+
+def _shifted(offset: Operand, axes: Operand) -> list[Dim | None] | None:
+    """The gradient of an einsum counts the axes of its ellipsis from where that starts."""
+    count = offset.elements if axes.reduces_to is not None else None
+    if count is None or count.ndim or not isinstance(count.item(), int) or count.item() < 0:
+        return None
+    return [*[None] * count.item(), *(axes.reduces_to or ())]
 
 
 def _may_fail(node: Node, operands: dict[Value, Operand]) -> bool:

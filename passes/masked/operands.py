@@ -34,7 +34,8 @@ class Operand:
     ) -> None:
         self.host = host
         self.sliced = False  # Whether its gradient has to be IndexedSlices.
-        self.reduces_to: list[Dim] | None = None  # For the axes that undo a broadcast: the shape.
+        # For the axes that undo a broadcast: the shape, with None for an axis that is left alone.
+        self.reduces_to: list[Dim | None] | None = None
         self._sizes, self._padded, self._elements = sizes, padded, elements
         self.is_followed = elements is not None  # Whether it was computed from other sizes.
         self._dims = None if padded is None else padded.dims

@@ -118,15 +118,16 @@ def valid(dims: Sequence[Dim]) -> tf.Tensor:
     padded = [(axis, dim) for axis, dim in enumerate(dims) if isinstance(dim, Size)]
     if not padded:
         return tf.constant(True)
+    sizes = padded[0][1].sizes
 
     def make() -> tf.Tensor:
         rank = len(dims)
         first, *rest = (along(positions(d), a, rank) < as_index(d) for a, d in padded)
         for mask in rest:
             first &= mask
-        return first
+        return first if sizes.exactness is None else first | (tf.size(sizes.exactness) > 0)
 
-    mask: tf.Tensor = padded[0][1].sizes.once(("valid", len(dims), *padded), make)
+    mask: tf.Tensor = sizes.once(("valid", len(dims), *padded), make)
     return mask
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -21,17 +22,18 @@ from graphfix.ext.building import tagging
 from graphfix.ext.sizes import Symbolic
 
 INSIDE = "_graphfix_compiled"  # The tag of the ops that go into the region.
-_SMALLEST = 8
+HOST = "/device:CPU:0"
+SMALLEST = 8
 _MAX_FACTOR = 2**16
-_LARGEST = 2**31 - 1  # XLA's kernels index with int32.
+LARGEST = 2**31 - 1  # XLA's kernels index with int32.
 
 
 def bucket_table(ratio: float) -> list[int]:
-    table = [0, 1, _SMALLEST]
-    while table[-1] < _LARGEST:
+    table = [0, 1, SMALLEST]
+    while table[-1] < LARGEST:
         # The floor on the step keeps the table short for a ratio near 1.
         step = max(math.ceil(table[-1] * (ratio - 1)), table[-1] // 64)
-        table.append(min(table[-1] + step, _LARGEST))
+        table.append(min(table[-1] + step, LARGEST))
     return table
 
 
@@ -70,12 +72,17 @@ class TrueSizes:
         self.table = bucket_table(ratio)
         self.subject = ""  # The node that a failed check names.
         self.taken: tf.Tensor | None = None  # In a branch or a loop: whether it runs, if known.
+        # The bytes that the code works through: each number, times the sizes that it stands under.
+        self.bytes: Counter[tuple[Size, ...]] = Counter()
+        self.bucketed: list[Size] = []  # Those whose bucket was asked for.
+        # If given, it has an element where nothing is padded. XLA sees that, and drops the masks.
+        self.exactness: tf.Tensor | None = None
         self._made: dict[Hashable, Any] = {}
 
     @contextmanager
     def arithmetic(self) -> Iterator[None]:
         """For work on sizes, which is not worth a trip to an accelerator."""
-        with outside(), tf.device("/device:CPU:0"):
+        with outside(), tf.device(HOST):
             yield
 
     def bucket_of(self, true: tf.Tensor) -> tf.Tensor:
@@ -83,6 +90,10 @@ class TrueSizes:
         table = self.once("table", lambda: tf.constant(self.table, tf.int64))
         at = tf.raw_ops.LowerBound(sorted_inputs=table[None], values=true[None, None])
         return tf.cast(tf.gather(table, tf.reshape(at, [])), tf.int32)
+
+    def count(self, dims: Sequence[Dim], dtype: tf.DType) -> None:
+        term = tuple(dim for dim in dims if isinstance(dim, Size))
+        self.bytes[term] += dtype.size * math.prod(dim for dim in dims if isinstance(dim, int))
 
     def check_indices(self, op: str, hold: Callable[[], tf.Tensor]) -> None:
         """For a rule that keeps a bad index from the kernel. XLA's would not have raised."""
@@ -115,6 +126,7 @@ class TrueSizes:
             if not condition(*dims):
                 raise Declined("its shapes do not fit together")
             return
+        relate(*dims)
         message = f"{self.subject}: the shapes of the inputs do not fit together"
         taken = None if always else self.taken
 
@@ -168,6 +180,8 @@ class Size(Symbolic):
         self.parts = frozenset([self])  # The sizes that were broadcast to give this one.
         self.chosen = False  # Whether it depends on the branch that a cond takes.
         self.roots = frozenset([self])  # The sizes that this one is computed from.
+        # The sizes whose buckets have to be in the same order as they are, and equal if they are.
+        self.family = {self}
         self._compute = compute
 
     @cached_property
@@ -180,6 +194,7 @@ class Size(Symbolic):
         with self.sizes.arithmetic():
             if self.signed:  # The bucket outlives the branch that first asks for it.
                 self.sizes.check(lambda size: size >= 0, self, always=True)
+            self.sizes.bucketed.append(self)
             return self.sizes.bucket_of(self.true)
 
     def covers(self, other: Dim) -> bool:
@@ -224,7 +239,19 @@ def derive(function: Callable[..., tf.Tensor], *dims: Dim) -> Size:
     )
     size.chosen = any(map(is_chosen, dims))
     size.roots = frozenset(root for dim in dims if isinstance(dim, Size) for root in dim.roots)
+    own = [dim for dim in dims if isinstance(dim, Size)]
+    if len(own) == 1 or function not in (tf.add, tf.multiply):
+        relate(size, *own)
     return size
+
+
+def relate(*dims: Dim) -> None:
+    first, *others = (dim for dim in dims if isinstance(dim, Size))
+    for other in others:
+        small, large = sorted([first.family, other.family], key=len)
+        for member in () if small is large else small:
+            large.add(member)
+            member.family = large
 
 
 def is_chosen(dim: Dim) -> bool:

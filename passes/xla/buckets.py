@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from graphfix.ext import Context, Declined, Node, replace
+from graphfix.ext import Context, Declined, Node, Value, replace
 from graphfix.ext.analysis import changes_state, is_check, live_nodes, reachable_graphs, topological
 from graphfix.ext.building import allocated_sizes
 from graphfix.ext.gradients import GradientFlow
@@ -14,17 +14,22 @@ from graphfix.ext.ir import CASES
 from graphfix.ext.sizes import FOLDED_TYPES, FOLDS, shape_of
 
 from ..common.compile_time import constant_slots, folds, is_small, sources_of
+from ..masked.costs import Costs
 from ..masked.interpreter import MEASURES, Tracer, sizing_of, suits_host
 from ..masked.operands import Operand
 from ..masked.rules import loops
-from ..masked.sizes import INSIDE, TrueSizes
+from ..masked.sizes import HOST, INSIDE, TrueSizes
+from .layouts import chosen_layout
 from .outline import outline
 
 _DEFAULT_RATIO = 2.0
 
 
-def pad_region(context: Context, call: Node) -> Node:
-    """Replaces the call of a region, and returns the new call. Declines if it cannot."""
+def pad_region(context: Context, call: Node, remembers: bool, starts_exact: bool) -> Node:
+    """Replaces the call of a region, and returns the new call. Declines if it cannot.
+
+    Unless it `remembers` its layouts, each size is padded to the next rung of a fixed ladder.
+    """
     region, option = call.callee("f"), context.options.buckets
     if _has_pruned_case(call):
         raise Declined("sizes choose the branch of a switch_case, and the others may not fit them")
@@ -37,8 +42,11 @@ def pad_region(context: Context, call: Node) -> Node:
         changes_state(node) and not node.callees and not is_check(node) for node in nodes
     )
 
+    sizes = TrueSizes(_DEFAULT_RATIO if option is True else option, has_effects)
+
     def code(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        sizes = TrueSizes(_DEFAULT_RATIO if option is True else option, has_effects)
+        if remembers and starts_exact:
+            sizes.exactness = tf.compat.v1.placeholder_with_default(tf.zeros([0], tf.bool), [None])
         operands = {v: Operand(sizes, t) for v, t in zip(inputs, tensors, strict=True)}
         tracer = Tracer(sizes, operands, lambda node: suits_host(node) or node in early)
         tracer.trace(upstream)
@@ -46,9 +54,14 @@ def pad_region(context: Context, call: Node) -> Node:
             operand = tracer.operands[arg.output] = tracer.operands[value]
             operand.sliced = flow.is_sliced(arg.output)
         tracer.trace(live_nodes(region))
-        return [tracer.unpadded(result.inputs[0]) for result in region.results]
+        results = [tracer.unpadded(result.inputs[0]) for result in region.results]
+        if not remembers:
+            return results
+        pairs = [tensor for size in sizes.bucketed for tensor in (size.true, size.bucket)]
+        return [*results, *pairs, *([] if sizes.exactness is None else [sizes.exactness])]
 
     spliced = context.build(code, inputs, like=call, after=[])
+    outputs, ladder = spliced.outputs[: len(call.outputs)], spliced.outputs[len(call.outputs) :]
     loops.mark_loops(
         [*spliced.nodes, *(node for graph in spliced.functions for node in graph.nodes)]
     )
@@ -65,12 +78,36 @@ def pad_region(context: Context, call: Node) -> Node:
     for node in spliced.nodes:
         if node not in compiled and allocated_sizes(node):
             call.graph.add_controls(node, [*call.controls, *gates])
+    if remembers and sizes.bucketed:
+        _remember_layouts(context, call, sizes, ladder)
     device = call.device
-    replace(call, spliced.outputs, spliced.effects)
+    replace(call, outputs, spliced.effects)
+    call.graph.prune(value.node for value in ladder)
     padded = outline([node for node in ordered if node.alive], device)
     if padded.stateful and not padded.control_users:
         padded.graph.add_effect(padded)
     return padded
+
+
+def _remember_layouts(context: Context, call: Node, sizes: TrueSizes, ladder: list[Value]) -> None:
+    """`ladder` has each true size and then its bucket, and at the end `sizes.exactness`."""
+    count, starts_exact = len(sizes.bucketed), sizes.exactness is not None
+    trues, replaced = ladder[: 2 * count : 2], [*ladder[1 : 2 * count : 2], *ladder[2 * count :]]
+    if not {value.node for value in replaced}.isdisjoint(topological(v.node for v in trues)):
+        return  # Some size waits for a padded tensor, so the buckets cannot be chosen together.
+    costs = Costs.of(sizes.bytes, sizes.bucketed)
+    numbers: dict[int, int] = {}
+    families = [numbers.setdefault(id(size.family), len(numbers)) for size in sizes.bucketed]
+
+    def code(*true: tf.Tensor) -> list[tf.Tensor]:
+        with tf.device(HOST):
+            layout, is_exact = chosen_layout(tf.stack(true), families, costs, starts_exact)
+            buckets = tf.unstack(tf.cast(layout, tf.int32))
+            return [*buckets, tf.zeros([tf.cast(is_exact, tf.int32)], tf.bool)][: len(replaced)]
+
+    built = context.build(code, trues, like=call, after=[])
+    for old, new in zip(replaced, built.outputs, strict=True):
+        call.graph.redirect(old, new)
 
 
 def _release_from_late_checks(nodes: Sequence[Node], compiled: set[Node]) -> set[Node]:

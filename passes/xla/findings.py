@@ -67,12 +67,9 @@ def report_padded(context: Context, call: Node) -> None:
     context.record(call, "recompiles-per-shape", Severity.RECOMPILE, Action.REWRITTEN, message)
 
 
-def report_per_shape(context: Context, node: Node, unpadded: str | None) -> None:
-    """`unpadded` says why there are no buckets. It is None where nothing is ragged."""
-    if unpadded is None:
-        context.note("XLA compiles once for each shape, and dense dimensions are not padded")
-    else:
-        _per_shape(context, node, "XLA compiles this region again for each new shape", unpadded)
+def report_per_shape(context: Context, node: Node, unpadded: str) -> None:
+    """`unpadded` says why there are no buckets."""
+    _per_shape(context, node, "XLA compiles this region again for each new shape", unpadded)
 
 
 def report_uncompiled(context: Context, node: Node, reason: str) -> None:

@@ -8,13 +8,21 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from graphfix.ext import Context, Declined, Graph, Node, Pass, Severity, Stage, Value
-from graphfix.ext.analysis import called_graphs, is_check, live_nodes, reachable_graphs, users_node
+from graphfix.ext.analysis import (
+    called_graphs,
+    is_check,
+    live_nodes,
+    nodes_within,
+    reachable_graphs,
+    users_node,
+)
 from graphfix.ext.gradients import is_gradient
 from graphfix.ext.ir import ARG, CALLS, CASES, CONDS, LOOPS
 from graphfix.ext.sizes import settle_shapes, shape_of
 from graphfix.ext.targets import Fallback, Obstacle
 
 from ..common.compile_time import SIZED_BY_DATA, constant_slots, have_static_shapes, sources_of
+from ..masked.rules import is_product
 from ..workarounds.cond_shapes import restate_shapes
 from . import findings
 from .buckets import pad_region
@@ -25,7 +33,9 @@ from .outline import is_region, outline, set_compiled
 from .schedule import Schedule, computes
 
 _RAGGED_FAMILIES = ("Ragged", "Segment", "Sparse")
+_FEW_OPS = 48
 _BUCKETS_OFF = "buckets are turned off"
+_CALLED_BY_XLA = "another compiled function calls it"
 # A cond or loop that was traced for XLA lacks this, and then runs all of its body on one device.
 _SPANS_DEVICES = "_lower_using_switch_merge"
 
@@ -98,10 +108,10 @@ class _Placer:
         whole &= stock_compiles or not _open_control(nodes)
         whole = whole and not any(self._devices.obstacle(node, task.device) for node in nodes)
         varies = _has_unknown_sizes(graph) or bool(_data_in_sizes(graph))
-        unpadded = _BUCKETS_OFF if task.ragged else None
-        if graph in self._inside_xla:
-            unpadded = unpadded and "another compiled function calls it"
-        elif not whole or (varies and self._pads(task)):
+        unpadded = _BUCKETS_OFF
+        if graph in self._inside_xla or (self._context.in_compiled_trace and not self._pads(task)):
+            unpadded = _CALLED_BY_XLA
+        if graph not in self._inside_xla and (not whole or (varies and self._pads(task))):
             with self._context.attempt() as attempt:
                 self._split(graph, task, legality, must_pad=whole)
             if attempt.failure is None:
@@ -114,7 +124,8 @@ class _Placer:
         return lambda node, device: self._devices.obstacle(node, device or task.device)
 
     def _pads(self, task: _Task) -> bool:
-        return task.ragged and self._context.options.buckets is not False
+        may_pad = task.ragged or not self._context.in_compiled_trace
+        return may_pad and self._context.options.buckets is not False
 
     def _mended(self, graph: Graph) -> list[Severity]:
         """What the earlier stages rewrote in the function and in those that it calls."""
@@ -140,7 +151,7 @@ class _Placer:
         drops_asserts = graph.is_compiled and not self._mended(graph)
         return drops_asserts or not any(node.op == "Assert" for node in nodes)
 
-    def _compile_whole(self, graph: Graph, first: Node, unpadded: str | None) -> None:
+    def _compile_whole(self, graph: Graph, first: Node, unpadded: str) -> None:
         context = self._context
         if not graph.is_compiled:
             findings.report_region(context, first, 0, 1)
@@ -211,6 +222,8 @@ class _Placer:
 
     def _outline(self, schedule: Schedule, task: _Task, must_pad: bool) -> None:
         context, graph, regions = self._context, schedule.graph, schedule.regions
+        if task.in_loop:
+            regions = list(filter(_repays_a_call, regions))
         if regions:
             schedule.move_checks()
             graph.protected |= {node.name for node in schedule.flow.read_by_custom_gradients()}
@@ -234,15 +247,18 @@ class _Placer:
         context, region = self._context, call.callee("f")
         if not _has_unknown_sizes(region) and not _is_sized_by_data(call):
             return call
-        unpadded = _BUCKETS_OFF if task.ragged else None
+        unpadded = _CALLED_BY_XLA if context.options.buckets else _BUCKETS_OFF
         if self._pads(task):
+            # The steps of a loop differ more than batches do, and XLA has no memory to offer.
+            remembers = not (task.in_loop or context.in_compiled_trace)
+            remembers &= context.options.buckets is True
             with context.attempt(call) as attempt:
                 findings.report_padded(context, call)
-                padded = pad_region(context, call)
+                padded = pad_region(context, call, remembers, starts_exact=not task.ragged)
             if attempt.failure is None:
                 return padded
             unpadded = attempt.failure
-        if unpadded is not None and (must_pad or task.in_loop):
+        if must_pad or (task.in_loop and (task.ragged or self._pads(task))):
             raise Declined(unpadded)
         findings.report_per_value(context, region, call)
         if _has_unknown_sizes(region):
@@ -265,6 +281,12 @@ class _Placer:
                 inner.ragged |= task.ragged
                 inner.in_loop |= task.in_loop or node.op in LOOPS
                 inner.is_body |= node.op not in CALLS or "api_implements" in callee.attrs
+
+
+def _repays_a_call(nodes: Sequence[Node]) -> bool:
+    """In each step of a loop, padding and starting a region take as long as dozens of small ops."""
+    work = [inner for node in nodes for inner in nodes_within(node) if computes(inner)]
+    return len(work) >= _FEW_OPS or any(map(is_product, work))
 
 
 def _open_control(nodes: Sequence[Node]) -> set[str]:

@@ -102,7 +102,8 @@ class Schedule:
 
     def _classify(self, legality: Legality, asked: bool, padded: bool) -> None:
         for node in self._nodes:
-            if node in self._checks:
+            if node in self._checks or node.op == "FakeParam":  # It only fills a branch's results.
+                self._outside.add(node)
                 continue
             reached = self.flow.reaches(node)
             obstacle = legality.obstacle(node, asked, reached)

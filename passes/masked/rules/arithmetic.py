@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import zip_longest
 
 import tensorflow as tf
 
@@ -146,13 +147,17 @@ def _mean(x: Padded, axes: list[int], keeps: bool, count: Dim) -> tf.Tensor:
     return tf.cast(total / tf.cast(true_size(count), wide), dtype)
 
 
-def _undo_broadcast(site: Site, shape: list[Dim]) -> Padded:
+def _undo_broadcast(site: Site, shape: list[Dim | None]) -> Padded:
     """The sum in the gradient of a broadcast. Its axes are those where `shape` turns out 1."""
     x = site.data(0)
-    reshaped = all(user.op == "Reshape" for user in site.node.users)
+    # The axes stay here. That is the same to a reshape, and to the one in a second derivative.
+    readers = (
+        r for user in site.node.users for r in (user.users if user.op == "Shape" else [user])
+    )
+    reshaped = all(reader.op == "Reshape" for reader in readers)
     if x.rank < len(shape) or not (reshaped or site.node.attr("keep_dims")):
         site.decline("its axes are not static")
-    dims = shape + x.dims[len(shape) :]
+    dims = [own if to is None else to for own, to in zip_longest(x.dims, shape)]
     if dims == x.dims:
         return x
     tensor = x.masked()

@@ -25,7 +25,7 @@ from ..padded import (
     valid,
     window,
 )
-from ..sizes import Dim, Size, bucket, derive, is_static, maximum, may_be_negative, product
+from ..sizes import Dim, Size, bucket, derive, is_static, maximum, may_be_negative, minimum, product
 from .arithmetic import trimmed
 
 
@@ -305,6 +305,18 @@ def _pad(site: Site) -> Padded:
     return Padded(tf.where(own, x.tensor, tf.stop_gradient(site.data(2).tensor)), x.dims)
 
 
+def _update_slice(site: Site) -> Padded:
+    """What the gradient of a slice is traced as under XLA, which keeps the update inside."""
+    whole, part = site.data(0), site.data(1)
+    amounts: list[Dim] = []
+    for size, own, start in zip(whole.dims, part.dims, site.shape(2), strict=True):
+        before = 0 if size == own else minimum(maximum(start, 0), size - own)
+        amounts += [before, 0 if size == own else size - own - before]
+    placed, is_part = bordered(site, part, amounts)
+    whole, placed = site.same_shape(whole, placed)
+    return Padded(tf.where(is_part, placed.tensor, whole.tensor), whole.dims)
+
+
 def _mirrored(site: Site, x: Padded) -> Padded:
     amounts, skipped = site.shape(1), int(site.node.attr("mode") == "REFLECT")
     for axis, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
@@ -354,4 +366,5 @@ RULES: dict[str, PaddingRule] = {
     "Tile": _tile,
     "Transpose": _transpose,
     "Unpack": _unpack,
+    "XlaDynamicUpdateSlice": _update_slice,
 }

@@ -14,13 +14,13 @@ import tensorflow as tf
 from graphfix.ext import Node, Value
 from graphfix.ext.analysis import live_nodes, topological
 from graphfix.ext.building import current_target
-from graphfix.ext.ops import Family, facts
 from graphfix.ext.sizes import constant_of, shape_of
 
 from ...common.compile_time import have_static_shapes
 from ...masked import sizes as masked
+from ...masked.costs import Costs
 from ...masked.rows import WIDEST
-from ...masked.rules import windows
+from ...masked.rules import is_product, windows
 from ..idle import NeedsGuard
 from ..interpreter import run_nodes
 from ..lifting.partition import Partition, Policy, Rows, Size, wide
@@ -171,13 +171,12 @@ def _work(
     ones = rows.uniform(1).lengths  # Also as a last size, so that there is one at all.
     return Work(
         [*(wide(sizes[size]) * ones for size in used), ones],
-        [[*map(term.count, used), 0] for term in terms],
-        [padded.bytes[term] for term in terms],
+        Costs.of(padded.bytes, [*used, None]),
         keys,
-        _STEP_COST + sum(_PRODUCT_COST if _is_product(node) else 1 for node in nodes),
+        _STEP_COST + sum(map(_start_up, nodes)),
     )
 
 
-def _is_product(node: Node) -> bool:
-    is_batch = not any(have_static_shapes([value]) for value in node.inputs)
-    return (facts(node.op).family is Family.PRODUCT and is_batch) or node.op in windows.RULES
+def _start_up(node: Node) -> int:
+    is_batch = node.op in windows.RULES or not any(have_static_shapes([v]) for v in node.inputs)
+    return _PRODUCT_COST if is_product(node) and is_batch else 1

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -70,15 +68,15 @@ class PaddedSpan:
         self.given_sizes = list({_key(size): size for size in found}.values())
         self.outputs: list[Output] = []
         self.sizes: list[masked.Size] = []  # They start with those that were given.
-        # The bytes that a row takes: each number here, times the sizes that it stands under.
-        self.bytes: Counter[tuple[masked.Size, ...]] = Counter()
+        self._row_sizes = RowSizes()
+        self.bytes = self._row_sizes.bytes  # Those of one row.
         specs = [_spec(value, _dense(lifted)) for value, lifted in given.items()]
         scalars = [tf.TensorSpec([], tf.int64)] * len(self.given_sizes)
         self.function: Graph = trace_function(self._code, [*specs, *scalars])
 
     def _code(self, *arguments: tf.Tensor) -> list[tf.Tensor]:
-        sizes = RowSizes()
-        tracer, tensors = _RowTracer(sizes, self.bytes), iter(arguments)
+        sizes = self._row_sizes
+        tracer, tensors = _RowTracer(sizes), iter(arguments)
         given = {
             _key(size): masked.Size(sizes, lambda true=true: true, _may_be_negative(size))  # type: ignore[misc]
             for size, true in zip(self.given_sizes, arguments[len(self.tensors) :], strict=True)
@@ -97,7 +95,7 @@ class PaddedSpan:
                         size.signed = False
                 zeroed = next(tensors)
                 operand = Operand(sizes, padded=Padded(zeroed, shape, zeroed))
-                tracer.count(operand)
+                sizes.count(shape, value.dtype)
             tracer.operands[value] = operand
         tracer.trace(self._span.nodes)
 
@@ -125,14 +123,8 @@ class PaddedSpan:
 class _RowTracer(Tracer):
     """Values of static shape need no padding, so they take the part of the host's."""
 
-    def __init__(self, sizes: RowSizes, counted: Counter[tuple[masked.Size, ...]]) -> None:
+    def __init__(self, sizes: RowSizes) -> None:
         super().__init__(sizes, {}, self._has_static_result)
-        self._bytes = counted
-
-    def count(self, operand: Operand) -> None:
-        dims, tensor = operand.dims, operand.padded.tensor
-        term = tuple(dim for dim in dims if isinstance(dim, masked.Size))
-        self._bytes[term] += tensor.dtype.size * math.prod(d for d in dims if isinstance(d, int))
 
     def _has_static_result(self, node: Node) -> bool:
         if node.stateful or node.callees or node.has_attr("_gradient_op_type"):
@@ -157,11 +149,7 @@ class _RowTracer(Tracer):
                 condition=holds, data=data or [holds], summarize=node.attr("summarize")
             )
             return []
-        outputs = super()._outputs(node, operands)
-        for operand in () if facts(node.op).is_view or node.op == "Const" else outputs:
-            if operand and (operand.host is None or operand.host.shape.is_fully_defined()):
-                self.count(operand)
-        return outputs
+        return super()._outputs(node, operands)
 
     def _inlined(self, function: Graph, operands: list[Operand]) -> list[Operand]:
         self.operands.update(zip((arg.output for arg in function.args), operands, strict=True))

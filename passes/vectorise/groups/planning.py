@@ -18,6 +18,8 @@ from graphfix.ext.building import current_target
 
 from ...common.partitions import count_ids
 from ...common.sorting import position_dtype, positions_of, sort_order
+from ...masked.costs import Costs, logarithms
+from ...masked.sizes import SMALLEST
 
 # Widths fall from the longest row's by this ratio, for this many rungs.
 _LADDERS = [(2, 0), (2, 1), (1.6, 2), (2, 2), (1.4, 3), (1.6, 4), (1.4, 6), (1.25, 9), (2, 31)]
@@ -26,7 +28,6 @@ _RUNGS = 32
 _MAX_KEYS = 8
 # The bytes that a device works through in the time that it takes to start an op.
 _OP_ON_HOST, _OP_ON_DEVICE = 3e3, 1e6
-_SMALLEST_BUCKET = 8
 
 
 @dataclass
@@ -34,16 +35,9 @@ class Work:
     """What one row takes, given its sizes."""
 
     sizes: Sequence[tf.Tensor]  # Each has an element for each row.
-    powers: Sequence[Sequence[int]]  # Its bytes are a polynomial, with these powers of the sizes
-    factors: Sequence[int]  # and these coefficients.
+    costs: Costs
     keys: Sequence[int]  # The sizes that do not follow from each other.
     ops: int  # What starting a step costs, as a number of plain ops.
-
-    def row_bytes(self, logs: tf.Tensor) -> tf.Tensor:
-        """For each line of logarithms of the sizes."""
-        powers = np.reshape(self.powers, [len(self.factors), -1]).astype(np.float32)
-        terms = tf.exp(tf.reduce_sum(logs[:, None] * powers, axis=2))
-        return tf.reduce_sum(terms * np.array(self.factors, np.float32), axis=1)
 
 
 class Plan(NamedTuple):
@@ -54,14 +48,14 @@ class Plan(NamedTuple):
 
 
 def plan(work: Work, count: tf.Tensor, budget: float, may_unmask: bool) -> Plan:
-    sizes = tf.cast(tf.stack(work.sizes, 1), tf.float32)
-    logs = tf.math.log(tf.maximum(sizes, 1))
+    sizes = tf.stack(work.sizes, 1)
+    logs = logarithms(sizes)
     if not work.keys:
         order = tf.range(tf.cast(count, tf.int64))
-        return Plan(order, order // _rows_within(budget, tf.reduce_sum(work.row_bytes(logs[:1]))))
+        return Plan(order, order // _rows_within(budget, tf.reduce_sum(work.costs.total(logs[:1]))))
     start_up = work.ops * (_OP_ON_HOST if current_target().is_host else _OP_ON_DEVICE)
     # A size of 0 is padded even in a slice of one row.
-    is_large = (work.row_bytes(logs) > start_up) & tf.reduce_all(sizes > 0, axis=1) & may_unmask
+    is_large = (work.costs.total(logs) > start_up) & tf.reduce_all(sizes > 0, axis=1) & may_unmask
     logs *= tf.cast(~is_large, tf.float32)[:, None]
     groups, row_bytes = _groups(work, logs, start_up)
     large = tf.cast(is_large, tf.int64)
@@ -81,7 +75,7 @@ def _groups(work: Work, logs: tf.Tensor, start_up: float) -> tuple[tf.Tensor, tf
     distinct, groups = tf.unique(tf.reshape(keys, [-1]), tf.int64)
     count = tf.size(distinct)
     widths = tf.math.unsorted_segment_max(tf.tile(logs, [keys.shape[0], 1]), groups, count)
-    row_bytes, members = work.row_bytes(widths), count_ids(groups, count, tf.float32)
+    row_bytes, members = work.costs.total(widths), count_ids(groups, count, tf.float32)
     groups = tf.reshape(groups, tf.shape(keys))
     costs = tf.reduce_sum(tf.gather(row_bytes + start_up / members, groups), axis=1)
     return tf.gather(groups, tf.argmin(costs)), row_bytes
@@ -94,7 +88,7 @@ def _rows_within(budget: float, row_bytes: tf.Tensor) -> tf.Tensor:
 def _keys(logs: tf.Tensor) -> tf.Tensor:
     """For each ladder and row, a number that is equal where all of the sizes are on one rung."""
     if current_target().compiles:  # Its regions pad to powers of two, whatever the batch.
-        rungs = tf.math.ceil(tf.maximum(logs - math.log(_SMALLEST_BUCKET), 0) / math.log(2) - 1e-4)
+        rungs = tf.math.ceil(tf.maximum(logs - math.log(SMALLEST), 0) / math.log(2) - 1e-4)
         rungs = rungs[None]
     else:
         ratios, lowest = np.array(_LADDERS, np.float32).T[:, :, None, None]
