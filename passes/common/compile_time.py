@@ -12,6 +12,7 @@ from graphfix.ext.ir import ARG, CALLS, LOOPS
 from graphfix.ext.ops import Family, ops_of
 from graphfix.ext.sizes import shape_of
 
+UNCOMPILED = "_graphfix_uncompiled"  # On bookkeeping that is not worth compiling.
 # XLA knows every shape when it compiles, whatever the tensor holds.
 SHAPE_OPS = ops_of(Family.MEASURE) | {"TensorListElementShape", "TensorListLength"}
 # The shape of what these return depends on the values that they are given.

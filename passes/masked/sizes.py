@@ -88,8 +88,8 @@ class TrueSizes:
     def bucket_of(self, true: tf.Tensor) -> tf.Tensor:
         """The region takes this as a constant, so it compiles once for each value."""
         table = self.once("table", lambda: tf.constant(self.table, tf.int64))
-        at = tf.raw_ops.LowerBound(sorted_inputs=table[None], values=true[None, None])
-        return tf.cast(tf.gather(table, tf.reshape(at, [])), tf.int32)
+        # No search, so that XLA can work it out if it compiles a caller.
+        return tf.cast(tf.reduce_min(tf.where(table >= true, table, LARGEST)), tf.int32)
 
     def count(self, dims: Sequence[Dim], dtype: tf.DType) -> None:
         term = tuple(dim for dim in dims if isinstance(dim, Size))

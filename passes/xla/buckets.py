@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -22,15 +23,16 @@ from ..masked.sizes import HOST, INSIDE, TrueSizes
 from .layouts import chosen_layout
 from .outline import outline
 
-_DEFAULT_RATIO = 2.0
+
+class Bucketing(NamedTuple):
+    ratio: float = 2.0  # Between the rungs of a ladder, on which each size finds its own bucket.
+    remembers: bool = False  # The buckets are chosen together instead: see `layouts.py`.
+    starts_exact: bool = False  # The first batch is not padded, in case its sizes never vary.
 
 
-def pad_region(context: Context, call: Node, remembers: bool, starts_exact: bool) -> Node:
-    """Replaces the call of a region, and returns the new call. Declines if it cannot.
-
-    Unless it `remembers` its layouts, each size is padded to the next rung of a fixed ladder.
-    """
-    region, option = call.callee("f"), context.options.buckets
+def pad_region(context: Context, call: Node, bucketing: Bucketing) -> Node:
+    """Replaces the call of a region, and returns the new call. Declines if it cannot."""
+    region, (ratio, remembers, starts_exact) = call.callee("f"), bucketing
     if _has_pruned_case(call):
         raise Declined("sizes choose the branch of a switch_case, and the others may not fit them")
     upstream = _size_arithmetic(call)
@@ -42,10 +44,10 @@ def pad_region(context: Context, call: Node, remembers: bool, starts_exact: bool
         changes_state(node) and not node.callees and not is_check(node) for node in nodes
     )
 
-    sizes = TrueSizes(_DEFAULT_RATIO if option is True else option, has_effects)
+    sizes = TrueSizes(ratio, has_effects)
 
     def code(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        if remembers and starts_exact:
+        if starts_exact:
             sizes.exactness = tf.compat.v1.placeholder_with_default(tf.zeros([0], tf.bool), [None])
         operands = {v: Operand(sizes, t) for v, t in zip(inputs, tensors, strict=True)}
         tracer = Tracer(sizes, operands, lambda node: suits_host(node) or node in early)

@@ -16,6 +16,7 @@ from graphfix.ext.analysis import (
     reachable_graphs,
     users_node,
 )
+from graphfix.ext.building import is_saving
 from graphfix.ext.gradients import is_gradient
 from graphfix.ext.ir import ARG, CALLS, CASES, CONDS, LOOPS
 from graphfix.ext.sizes import settle_shapes, shape_of
@@ -25,7 +26,7 @@ from ..common.compile_time import SIZED_BY_DATA, constant_slots, have_static_sha
 from ..masked.rules import is_product
 from ..workarounds.cond_shapes import restate_shapes
 from . import findings
-from .buckets import pad_region
+from .buckets import Bucketing, pad_region
 from .devices import Devices
 from .inlining import inline_calls
 from .legality import Legality, has_open_sizes
@@ -34,6 +35,7 @@ from .schedule import Schedule, computes
 
 _RAGGED_FAMILIES = ("Ragged", "Segment", "Sparse")
 _FEW_OPS = 48
+_FINE_RATIO = 1.25
 _BUCKETS_OFF = "buckets are turned off"
 _CALLED_BY_XLA = "another compiled function calls it"
 # A cond or loop that was traced for XLA lacks this, and then runs all of its body on one device.
@@ -201,8 +203,11 @@ class _Placer:
         return schedule
 
     def _arrange(self, schedule: Schedule, task: _Task, legality: Legality, must_pad: bool) -> None:
+        has_loop = any(node.callees for node in schedule.obstacles)
         for node, obstacle in schedule.obstacles.items():
-            findings.report_outside(self._context, node, obstacle, task.asked)
+            # The lists of a loop stay outside with it, and its own finding says why.
+            if node.callees or obstacle.code != "tensor-list" or not has_loop:
+                findings.report_outside(self._context, node, obstacle, task.asked)
         set_compiled(schedule.graph, False)
         if not self._outline_fewer(schedule, task, legality):
             self._outline(schedule, task, must_pad)
@@ -249,12 +254,9 @@ class _Placer:
             return call
         unpadded = _CALLED_BY_XLA if context.options.buckets else _BUCKETS_OFF
         if self._pads(task):
-            # The steps of a loop differ more than batches do, and XLA has no memory to offer.
-            remembers = not (task.in_loop or context.in_compiled_trace)
-            remembers &= context.options.buckets is True
             with context.attempt(call) as attempt:
                 findings.report_padded(context, call)
-                padded = pad_region(context, call, remembers, starts_exact=not task.ragged)
+                padded = pad_region(context, call, self._bucketing(task))
             if attempt.failure is None:
                 return padded
             unpadded = attempt.failure
@@ -264,6 +266,17 @@ class _Placer:
         if _has_unknown_sizes(region):
             findings.report_per_shape(context, call, unpadded)
         return call
+
+    def _bucketing(self, task: _Task) -> Bucketing:
+        context, option = self._context, self._context.options.buckets
+        if option is not True:
+            return Bucketing(option)
+        # The steps of a loop differ more than batches do, and compiled code remembers nothing.
+        if task.in_loop or context.in_compiled_trace:
+            return Bucketing()
+        if not task.ragged and (is_saving() or context.module.producer is not None):
+            return Bucketing(_FINE_RATIO)  # Whoever loads it may still compile it into a caller.
+        return Bucketing(remembers=True, starts_exact=not task.ragged)
 
     def _descend(self, graph: Graph, task: _Task) -> None:
         """Passes the task on to the functions that `graph` still calls outside XLA."""

@@ -22,7 +22,14 @@ from graphfix.ext.ir import ARG, CALLS, CASES, CONDS, EFFECT, RESULT
 from graphfix.ext.sizes import shape_of
 from graphfix.ext.targets import Obstacle
 
-from ..common.compile_time import SHAPE_OPS, SIZED_BY_DATA, folds, have_static_shapes, sources_of
+from ..common.compile_time import (
+    SHAPE_OPS,
+    SIZED_BY_DATA,
+    UNCOMPILED,
+    folds,
+    have_static_shapes,
+    sources_of,
+)
 from ..common.exact import is_rounded_quotient
 from ..masked.interpreter import suits_host
 from ..masked.rules import RULES
@@ -102,7 +109,8 @@ class Schedule:
 
     def _classify(self, legality: Legality, asked: bool, padded: bool) -> None:
         for node in self._nodes:
-            if node in self._checks or node.op == "FakeParam":  # It only fills a branch's results.
+            # A FakeParam only fills up a branch's results.
+            if node in self._checks or node.op == "FakeParam" or node.has_attr(UNCOMPILED):
                 self._outside.add(node)
                 continue
             reached = self.flow.reaches(node)

@@ -13,10 +13,10 @@ import tensorflow as tf
 
 from graphfix.ext import Node, Value
 from graphfix.ext.analysis import live_nodes, topological
-from graphfix.ext.building import current_target
+from graphfix.ext.building import current_target, tagging
 from graphfix.ext.sizes import constant_of, shape_of
 
-from ...common.compile_time import have_static_shapes
+from ...common.compile_time import UNCOMPILED, have_static_shapes
 from ...masked import sizes as masked
 from ...masked.costs import Costs
 from ...masked.rows import WIDEST
@@ -67,7 +67,9 @@ def run_in_blocks(span: Span, rows: Rows, inputs: Sequence[Lifted], budget: floa
         results, [n for n in live_nodes(function) if not _is_early_check(n, values)], done
     )
     may_unmask = not (has_open_sizes or current_target().compiles)
-    slices = plan(_work(padded, sizes, rows, nodes), rows.count, budget, may_unmask)
+    work = _work(padded, sizes, rows, nodes)
+    with tagging(UNCOMPILED):
+        slices = plan(work, rows.count, budget, may_unmask)
     layout = Layout(rows, slices.order, slices.slice_ids)
     read = dict.fromkeys([*(value for node in nodes for value in node.inputs), *results])
     readers = {v: layout.reader(materialised(rows, values[v])) for v in read if v.node in done}

@@ -88,6 +88,8 @@ def _strided_slice_grad(call: Call) -> Result:
         tf.concat([[first], tf.cast(call.same(index), tf.int32)], axis=0)
         for index, first in enumerate(firsts)
     ]
+    if (strides := call.known(3)) is not None:  # A loop's gradient keeps only constants as such.
+        settings[3] = tf.constant([1, *strides], tf.int32)
     names = [f"{mask}_mask" for mask in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")]
     masks = {name: 2 * call.attr(name) + (name in names[:2]) for name in names}
     return PerRow(call.emit(*settings, value.tensor, Index=tf.int32, **masks)[0])
