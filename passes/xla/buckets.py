@@ -97,7 +97,7 @@ def _remember_layouts(context: Context, call: Node, sizes: TrueSizes, ladder: li
     trues, replaced = ladder[: 2 * count : 2], [*ladder[1 : 2 * count : 2], *ladder[2 * count :]]
     if not {value.node for value in replaced}.isdisjoint(topological(v.node for v in trues)):
         return  # Some size waits for a padded tensor, so the buckets cannot be chosen together.
-    costs = Costs.of(sizes.bytes, sizes.bucketed)
+    costs = Costs(sizes.bytes, sizes.bucketed)
     numbers: dict[int, int] = {}
     families = [numbers.setdefault(id(size.family), len(numbers)) for size in sizes.bucketed]
 

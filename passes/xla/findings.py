@@ -14,9 +14,9 @@ from ..common.compile_time import constant_slots, sources_of
 from .legality import DROPPED_BY_XLA
 
 
-def report_outside(context: Context, node: Node, obstacle: Obstacle, asked: bool) -> None:
-    """A node that runs between the regions."""
-    if obstacle.code in ("compiled", "unknown-op") or node.op in (
+def report_outside(context: Context, node: Node, obstacle: Obstacle, failed: bool) -> None:
+    """A node that runs between the regions. `failed`: stock XLA was asked, and could not."""
+    if obstacle.code in ("settled", "unknown-op") or node.op in (
         "Const",
         "Identity",
         "Placeholder",
@@ -32,7 +32,7 @@ def report_outside(context: Context, node: Node, obstacle: Obstacle, asked: bool
         advice = f'write the op another way, or add a rule with @graphfix.rule("{node.op}")'
     # Finding a size is no work that a region could have done instead.
     action = Action.REWRITTEN if obstacle.code == "data-dependent-size" else Action.PINNED
-    severity = Severity.CRASH if asked or action == Action.PINNED else Severity.HARMLESS
+    severity = Severity.CRASH if failed or action == Action.PINNED else Severity.HARMLESS
     message = f"{obstacle.reason}, so {node.op} runs outside the compiled regions"
     context.record(node, obstacle.code, severity, action, message, reasons=reasons, advice=advice)
 

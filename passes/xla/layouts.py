@@ -9,27 +9,20 @@ What is remembered is only a suggestion. Every layout is checked against the bat
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from ..common.choice import choose
-from ..masked.costs import Costs, logarithms
+from ..masked.costs import Costs
 from ..masked.sizes import LARGEST, SMALLEST
 
 _REMEMBERED = 32
-# A layout is good enough up to this many times the bytes of a batch whose sizes are this many times
-# larger, plus what goes unnoticed.
-_WASTE, _UNNOTICED = 1.5, 1e6
-_ROOM, _ROOM_TO_GROW = 1.1, 1.7  # For a batch unlike all before, and after a near miss.
-_RUNG = math.log(2) / 4
-_MINOR_SHARE = 0.05  # A size that accounts for less of the bytes is simply doubled.
-_ALIKE = (
-    1.3  # Related sizes this close get one bucket after a near miss, so their order may change.
-)
+_UNNOTICED = 10**6  # Bytes of padding.
+_DOUBLED = 4  # So many rungs double a size.
+_RUNGS = np.minimum(np.round(SMALLEST * 2 ** (np.arange(128) / _DOUBLED)), LARGEST).astype(np.int64)
+_MINOR_SHARE = 5  # In percent of the bytes. A size that accounts for less is simply doubled.
 
 
 def chosen_layout(
@@ -39,30 +32,28 @@ def chosen_layout(
 
     Sizes with one number in `families` keep their order.
     """
-    sizes, count = tf.clip_by_value(true, 0, LARGEST), true.shape[0]
+    sizes, count = tf.clip_by_value(true, 0, LARGEST), len(families)
     memory = tf.raw_ops.MutableHashTableV2(key_dtype=tf.int64, value_dtype=tf.int64)
-    # Regions of a loaded model may share a table. The last line counts the layouts.
-    keys = tf.reshape(tf.range((_REMEMBERED + 1) * count, dtype=tf.int64), [-1, count]) + (
-        count << 32
-    )
-    absent = tf.constant(-1, tf.int64)
+    # Regions of a loaded model may share a table. The last line has the number of the latest.
+    keys = tf.range((_REMEMBERED + 1) * count, dtype=tf.int64) + (count << 32)
+    keys, absent = tf.reshape(keys, [-1, count]), tf.constant(-1, tf.int64)
     lines = tf.raw_ops.LookupTableFindV2(table_handle=memory, keys=keys, default_value=absent)
     lines.set_shape(keys.shape)
     known, latest = lines[:-1], lines[-1, 0]
-    limit = _WASTE * costs.total(logarithms(sizes)[None] + math.log(_WASTE))[0] + _UNNOTICED
-    prices = tf.where(_hold(known, sizes, families), costs.total(logarithms(known)), math.inf)
+    # A layout is good enough up to 1.5 times the bytes of sizes that are 1.5 times as large.
+    limit = costs.total((sizes * 3 // 2)[None])[0] * 3 // 2 + _UNNOTICED
+    prices = tf.where(_hold(known, sizes, families), costs.total(known), tf.int64.max)
     cheapest, price = tf.gather(known, tf.argmin(prices)), tf.reduce_min(prices)
 
     def new_layout() -> tf.Tensor:
-        layout = _with_room(sizes, np.equal.outer(families, families), known, costs, limit)
+        layout = _with_room(sizes, families, known, costs, limit)
         if starts_exact:
             layout = tf.where(latest < 0, sizes, layout)
-        is_new = price > costs.total(logarithms(layout)[None])[0]
-        place = tf.gather(keys, tf.stack([(latest + 1) % _REMEMBERED, _REMEMBERED]))
-        entries = tf.stack([layout, tf.fill([count], latest + 1)])
-        taken = tf.cast(is_new, tf.int32) * 2
+        is_new = (price > costs.total(layout[None])[0]) | tf.equal(price, tf.int64.max)
+        places = tf.gather(keys, tf.stack([(latest + 1) % _REMEMBERED, _REMEMBERED]))
+        entries, taken = tf.stack([layout, tf.fill([count], latest + 1)]), tf.where(is_new, 2, 0)
         stored = tf.raw_ops.LookupTableInsertV2(
-            table_handle=memory, keys=place[:taken], values=entries[:taken]
+            table_handle=memory, keys=places[:taken], values=entries[:taken]
         )
         with tf.control_dependencies([stored]):
             return tf.where(is_new, layout, cheapest)
@@ -85,25 +76,28 @@ def _hold(layouts: tf.Tensor, sizes: tf.Tensor, families: Sequence[int]) -> tf.T
 
 
 def _with_room(
-    sizes: tf.Tensor, related: Any, known: tf.Tensor, costs: Costs, limit: tf.Tensor
+    sizes: tf.Tensor, families: Sequence[int], known: tf.Tensor, costs: Costs, limit: tf.Tensor
 ) -> tf.Tensor:
-    logs, old = logarithms(sizes), logarithms(known)
-    terms = costs.terms(logs[None])
-    shares = tf.reduce_sum(tf.transpose(terms) * costs.powers, 0) / (tf.reduce_sum(terms) + 1)
-    # A layout is near if the batch has not outgrown it by far, nor would waste much of it.
-    joined = costs.total(tf.maximum(old, logs))
-    near = (known[:, 0] >= 0) & (joined <= limit) & (joined <= _WASTE**2 * costs.total(old))
-    is_miss = tf.reduce_any(near)
-    room = tf.where(is_miss, math.log(_ROOM_TO_GROW), math.log(_ROOM))
-    room /= tf.sqrt(tf.maximum(tf.reduce_sum(shares), 1))  # Several sizes may multiply.
-    wanted = logs + tf.where(shares < _MINOR_SHARE, math.log(2), room)
+    """A batch that is like none before gets a tenth more. One that just missed is taken to grow."""
+    terms, related = costs.terms(sizes[None]), np.equal.outer(families, families)
+    shares = tf.reduce_sum(tf.transpose(terms) * costs.powers, 0)
+    shares //= tf.reduce_sum(terms) // 100 + 1
+    joined = costs.total(tf.maximum(known, sizes))
+    near = (known[:, 0] >= 0) & (joined <= limit) & (joined <= 2 * costs.total(known))
+    missed, own = tf.reduce_any(near), _rung(sizes)
+    growth = tf.where(tf.reduce_sum(shares) > 150, 2, 3)  # In rungs: fewer where sizes multiply.
+    wanted = tf.where(missed, own + growth, _rung(sizes + sizes // 10))
+    wanted = tf.where(shares < _MINOR_SHARE, own + _DOUBLED, wanted)
     # No size gets more than a larger one does.
-    wanted = tf.reduce_min(tf.where((sizes >= sizes[:, None]) & related, wanted, math.inf), axis=1)
-    # It also holds all that the near ones held, so that independent sizes do not take turns.
-    held = tf.reduce_max(tf.where(near[:, None], old, 0), axis=0) - _RUNG / 2
-    wanted = tf.maximum(wanted, tf.minimum(held, logs + math.log(4)))
-    below = (logs <= logs[:, None] + tf.where(is_miss, math.log(_ALIKE), 0) + 1e-5) & related
-    wanted = tf.reduce_max(tf.where(below, wanted, 0), axis=1)
-    rungs = tf.cast(tf.math.ceil(wanted / _RUNG), tf.float64)
-    layout = tf.cast(tf.round(tf.exp(rungs * _RUNG)), tf.int64)
-    return tf.where(sizes > 1, tf.clip_by_value(layout, SMALLEST, LARGEST), sizes)
+    wanted = tf.reduce_min(tf.where((sizes >= sizes[:, None]) & related, wanted, len(_RUNGS)), 1)
+    # It holds all that the near ones held, so that independent sizes do not take turns.
+    held = _rung(tf.reduce_max(tf.where(near[:, None], known, 0), axis=0))
+    wanted = tf.maximum(wanted, tf.minimum(held, own + 2 * _DOUBLED))
+    # After a miss, neighbours share a bucket, so that they may change places.
+    below = (sizes <= sizes[:, None]) | (missed & (own <= own[:, None] + 1))
+    wanted = tf.reduce_max(tf.where(below & related, wanted, 0), axis=1)
+    return tf.where(sizes > 1, tf.gather(_RUNGS, tf.minimum(wanted, len(_RUNGS) - 1)), sizes)
+
+
+def _rung(sizes: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.LowerBound(sorted_inputs=_RUNGS[None], values=sizes[None])[0]

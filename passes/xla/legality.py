@@ -18,6 +18,7 @@ from graphfix.ext.targets import Obstacle, Quirk
 from ..checks.kernels import lacks_check
 from ..common.compile_time import (
     SIZED_BY_DATA,
+    UNCOMPILED,
     constant_slots,
     have_static_shapes,
     is_invariant,
@@ -96,8 +97,8 @@ class Legality:
             return _obstacle("data-dependent-size", f"the size of {node.op} depends on the data")
         if node.op in _RAGGED_LISTS or _is_unbounded_list(node):
             return _obstacle("tensor-list", "XLA needs a TensorList of fixed length and shape")
-        if is_region(node):
-            return _harmless("compiled", "the call is a compiled region already")
+        if is_region(node) or node.has_attr(UNCOMPILED):
+            return _harmless("settled", "it is a compiled region already, or not worth compiling")
         if not (asked and self._xla_numbers) and _is_seeded(node):
             return _harmless("seeded-random", f"XLA would give {node.op} other numbers")
         if not (asked and self._xla_numbers) and may_differ_in_length(node):

@@ -22,7 +22,13 @@ from graphfix.ext.ir import ARG, CALLS, CASES, CONDS, LOOPS
 from graphfix.ext.sizes import settle_shapes, shape_of
 from graphfix.ext.targets import Fallback, Obstacle
 
-from ..common.compile_time import SIZED_BY_DATA, constant_slots, have_static_shapes, sources_of
+from ..common.compile_time import (
+    SIZED_BY_DATA,
+    UNCOMPILED,
+    constant_slots,
+    have_static_shapes,
+    sources_of,
+)
 from ..masked.rules import is_product
 from ..workarounds.cond_shapes import restate_shapes
 from . import findings
@@ -59,6 +65,7 @@ class _Task:
     """What a function takes over from the callers that run it outside XLA."""
 
     asked: bool = False  # For `jit_compile=True`.
+    failed: bool = False  # Stock XLA was asked to compile it, and cannot.
     ragged: bool = False
     in_loop: bool = False
     is_body: bool = False  # It can hold regions, but cannot be one.
@@ -105,6 +112,7 @@ class _Placer:
         if not work and not task.asked and graph is not graph.module.main:
             return
         stock_compiles = self._stock_compiles(graph)
+        task.failed |= graph.is_compiled and not stock_compiles
         legality = Legality(self._context, stock_compiles)
         whole = not task.is_body and self._compiles_whole(graph, task.asked, legality)
         whole &= stock_compiles or not _open_control(nodes)
@@ -203,11 +211,13 @@ class _Placer:
         return schedule
 
     def _arrange(self, schedule: Schedule, task: _Task, legality: Legality, must_pad: bool) -> None:
-        has_loop = any(node.callees for node in schedule.obstacles)
+        has_loop = any(
+            node.callees and not node.has_attr(UNCOMPILED) for node in schedule.obstacles
+        )
         for node, obstacle in schedule.obstacles.items():
             # The lists of a loop stay outside with it, and its own finding says why.
             if node.callees or obstacle.code != "tensor-list" or not has_loop:
-                findings.report_outside(self._context, node, obstacle, task.asked)
+                findings.report_outside(self._context, node, obstacle, task.failed)
         set_compiled(schedule.graph, False)
         if not self._outline_fewer(schedule, task, legality):
             self._outline(schedule, task, must_pad)
@@ -287,9 +297,11 @@ class _Placer:
                 and not node.attr(_SPANS_DEVICES, False)
             ):
                 graph.update(node, attrs={_SPANS_DEVICES: True})
-            for callee in () if is_region(node) or is_check(node) else called_graphs(node):
+            is_done = is_region(node) or is_check(node) or node.has_attr(UNCOMPILED)
+            for callee in () if is_done else called_graphs(node):
                 inner = self._tasks.setdefault(callee, _Task())
                 inner.asked |= task.asked
+                inner.failed |= task.failed
                 inner.device = node.device or task.device
                 inner.ragged |= task.ragged
                 inner.in_loop |= task.in_loop or node.op in LOOPS

@@ -109,8 +109,7 @@ class Schedule:
 
     def _classify(self, legality: Legality, asked: bool, padded: bool) -> None:
         for node in self._nodes:
-            # A FakeParam only fills up a branch's results.
-            if node in self._checks or node.op == "FakeParam" or node.has_attr(UNCOMPILED):
+            if node in self._checks or node.op == "FakeParam":  # It fills up a branch's results.
                 self._outside.add(node)
                 continue
             reached = self.flow.reaches(node)
@@ -284,7 +283,8 @@ class Schedule:
     def _runs_ahead(self, node: Node, time: int, ahead: set[Node]) -> bool:
         if not self._must_pad or not time % 2 or node in self._heavy or node.op in (RESULT, EFFECT):
             return False
-        if (node in self._outside and node.op not in SIZED_BY_DATA) or not suits_host(node):
+        is_index_work = node.op in SIZED_BY_DATA or node.has_attr(UNCOMPILED)
+        if (node in self._outside and not is_index_work) or not suits_host(node):
             return False
         given = (value.node in ahead or self._at(value.node) < time for value in node.inputs)
         return node.op in SHAPE_OPS or all(given)

@@ -178,7 +178,11 @@ def compare(program: Callable[..., Any], setup: Setup) -> set[str]:
                 if setup.jit_compile and _is_left_to_xla(ours.step):
                     return set()
             for index, want in wanted.items():
-                _check_batch(program, setup, ours, index, batches[index], want)
+                try:
+                    _check_batch(program, setup, ours, index, batches[index], want)
+                except (AssertionError, tf.errors.InvalidArgumentError):
+                    _blame_grappler(program, setup, ours, index)
+                    raise
             if setup.deterministic and _is_on_gpu(setup):
                 assert _scatters(ours) <= _scatters(traced), "a new scatter copies its table"
             if setup.validate:
@@ -231,6 +235,33 @@ def _check_batch(
         # Once loaded, stock can lose the gradient of a variable that a nested loop reads.
         with tf.device("/CPU:0"):
             assert_same(got, _run_afresh(program, setup, index))
+
+
+def _blame_grappler(program: Callable[..., Any], setup: Setup, ours: Any, index: int) -> None:
+    """Raises StockFails if Grappler alone makes stock go wrong in just the same way."""
+
+    def outcome(run: Callable[[], Any]) -> Any:
+        try:
+            return run()
+        except tf.errors.InvalidArgumentError as error:
+            return tf.constant(re.sub(r"(?s).*\n(.*)\n\t \[\[\{\{node.*", r"\1", error.message))
+
+    def are_same(*outcomes: Any) -> bool:
+        with suppress(AssertionError, ValueError, TypeError):
+            assert_same(*outcomes)
+            return True
+        return False
+
+    args = _batches(program, setup)[index]
+    if setup.dtype in HALVES or setup.route == "file":
+        return
+    with tf.device("/CPU:0"):
+        plain = outcome(lambda: _run_afresh(program, setup, index))
+        optimised = outcome(lambda: _run(_model(program, setup, args), setup, args))
+    if not are_same(optimised, plain) and are_same(
+        outcome(lambda: _run(ours, setup, args)), optimised
+    ):
+        raise StockFails("Grappler changes stock's result in the same way")
 
 
 def _check_halves(

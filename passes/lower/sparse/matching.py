@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from ...common.partitions import count_ids, length_of
-from ...common.sorting import inverse_permutation, positions_of, runs_of, sort_order
+from ...common.sorting import inverse_permutation, merge_order, positions_of, runs_of
 from .coordinates import sort_keys
 
 
@@ -26,7 +26,7 @@ def pair_up(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
     The sort is stable, so a run of equal keys reads `a a a b b`. Each match is then as far away as
     there are `a`s.
     """
-    count, order = length_of(keys), sort_order(keys)
+    count, order = length_of(keys), merge_order(keys, first_count)
     in_first = order < first_count
     _, run = runs_of(tf.gather(keys, order))
     distance = tf.gather(count_ids(tf.where(in_first, run, -tf.ones_like(run)), count), run)

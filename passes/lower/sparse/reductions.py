@@ -9,7 +9,14 @@ from graphfix.ext import Match, require, rule
 
 from ...common.extremes import with_nan_restored
 from ...common.partitions import length_of
-from ...common.sorting import inverse_permutation, positions_of, runs_of, sort_order, true_positions
+from ...common.sorting import (
+    inverse_permutation,
+    merge_order,
+    positions_of,
+    runs_of,
+    sort_order,
+    true_positions,
+)
 from ...common.widening import comparable, widened
 from .coordinates import (
     axis_flags,
@@ -115,7 +122,7 @@ def sparse_softmax(
     require(extent(shape) >= 2, f"{node.op}: the rank is below 2")
     checked_size(node.op, shape)
     keys, count = sort_keys(node.op, indices), length_of(values)
-    order = sort_order(keys)
+    order = merge_order(keys)
     _, row = runs_of(tf.gather(keys - indices[:, -1], order))
 
     wide = widened(values)

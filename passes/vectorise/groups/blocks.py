@@ -173,7 +173,7 @@ def _work(
     ones = rows.uniform(1).lengths  # Also as a last size, so that there is one at all.
     return Work(
         [*(wide(sizes[size]) * ones for size in used), ones],
-        Costs.of(padded.bytes, [*used, None]),
+        Costs(padded.bytes, [*used, None]),
         keys,
         _STEP_COST + sum(map(_start_up, nodes)),
     )

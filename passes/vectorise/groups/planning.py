@@ -18,7 +18,7 @@ from graphfix.ext.building import current_target
 
 from ...common.partitions import count_ids
 from ...common.sorting import position_dtype, positions_of, sort_order
-from ...masked.costs import Costs, logarithms
+from ...masked.costs import Costs
 from ...masked.sizes import SMALLEST
 
 # Widths fall from the longest row's by this ratio, for this many rungs.
@@ -48,16 +48,16 @@ class Plan(NamedTuple):
 
 
 def plan(work: Work, count: tf.Tensor, budget: float, may_unmask: bool) -> Plan:
-    sizes = tf.stack(work.sizes, 1)
-    logs = logarithms(sizes)
+    sizes = tf.cast(tf.stack(work.sizes, 1), tf.float32)
     if not work.keys:
         order = tf.range(tf.cast(count, tf.int64))
-        return Plan(order, order // _rows_within(budget, tf.reduce_sum(work.costs.total(logs[:1]))))
+        return Plan(
+            order, order // _rows_within(budget, tf.reduce_sum(work.costs.total(sizes[:1])))
+        )
     start_up = work.ops * (_OP_ON_HOST if current_target().is_host else _OP_ON_DEVICE)
     # A size of 0 is padded even in a slice of one row.
-    is_large = (work.costs.total(logs) > start_up) & tf.reduce_all(sizes > 0, axis=1) & may_unmask
-    logs *= tf.cast(~is_large, tf.float32)[:, None]
-    groups, row_bytes = _groups(work, logs, start_up)
+    is_large = (work.costs.total(sizes) > start_up) & tf.reduce_all(sizes > 0, axis=1) & may_unmask
+    groups, row_bytes = _groups(work, sizes * tf.cast(~is_large, tf.float32)[:, None], start_up)
     large = tf.cast(is_large, tf.int64)
     order = sort_order(groups + large * tf.size(row_bytes, tf.int64))
     groups, places = tf.gather(groups, order), positions_of(order)
@@ -69,12 +69,12 @@ def plan(work: Work, count: tf.Tensor, budget: float, may_unmask: bool) -> Plan:
     return Plan(order, slice_ids, tf.cast(tf.reduce_sum(large), tf.int32) if may_unmask else None)
 
 
-def _groups(work: Work, logs: tf.Tensor, start_up: float) -> tuple[tf.Tensor, tf.Tensor]:
+def _groups(work: Work, sizes: tf.Tensor, start_up: float) -> tuple[tf.Tensor, tf.Tensor]:
     """Each row's group on the cheapest ladder, and the bytes of a padded row of each group."""
-    keys = _keys(tf.gather(logs, list(work.keys[:_MAX_KEYS]), axis=1))
+    keys = _keys(tf.math.log(tf.maximum(tf.gather(sizes, list(work.keys[:_MAX_KEYS]), axis=1), 1)))
     distinct, groups = tf.unique(tf.reshape(keys, [-1]), tf.int64)
     count = tf.size(distinct)
-    widths = tf.math.unsorted_segment_max(tf.tile(logs, [keys.shape[0], 1]), groups, count)
+    widths = tf.math.unsorted_segment_max(tf.tile(sizes, [keys.shape[0], 1]), groups, count)
     row_bytes, members = work.costs.total(widths), count_ids(groups, count, tf.float32)
     groups = tf.reshape(groups, tf.shape(keys))
     costs = tf.reduce_sum(tf.gather(row_bytes + start_up / members, groups), axis=1)

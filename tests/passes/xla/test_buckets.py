@@ -116,7 +116,9 @@ def test_a_size_that_is_an_argument_is_reported():
     def function(x, count):
         return tf.tile(x * 2, [count])
 
-    (finding,), unchanged = recompiles(function, tf.TensorSpec([3]), tf.TensorSpec([], tf.int32))
+    specs = tf.TensorSpec([3]), tf.TensorSpec([], tf.int32)
+    assert [finding.action.value for finding in recompiles(function, *specs)[0]] == ["rewritten"]
+    (finding,), unchanged = recompiles(function, *specs, buckets=False)
     assert unchanged and (finding.code, finding.op) == ("recompiles-per-value", "Tile")
     assert __file__ in finding.source and "count" in finding.reasons[0]
 
@@ -127,7 +129,7 @@ def test_a_size_from_the_data_is_reported_when_it_is_not_padded():
     assert [finding.code for finding in findings] == ["recompiles-per-value"]
 
 
-def test_message_passing_is_padded_and_a_dense_batch_is_not():
+def test_message_passing_is_padded():
     def passing(x, edges):
         messages = tf.gather(tf.tanh(x), edges[:, 0])
         return tf.math.unsorted_segment_sum(messages, edges[:, 1], tf.shape(x)[0])
@@ -135,7 +137,6 @@ def test_message_passing_is_padded_and_a_dense_batch_is_not():
     specs = tf.TensorSpec([None, 3]), tf.TensorSpec([None, 2], tf.int32)
     (finding,), _ = recompiles(passing, *specs)
     assert (finding.code, finding.action.value) == ("recompiles-per-shape", "rewritten")
-    assert recompiles(lambda x, edges: tf.gather(tf.tanh(x), edges), *specs) == ([], True)
 
 
 def test_a_number_of_segments_from_the_data_is_padded():

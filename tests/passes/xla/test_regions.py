@@ -59,8 +59,13 @@ def check(function, *args, count, **options):
         lambda x: tf.cond(x[0, 0] > 0, lambda: x * 2, lambda: -x),
     ],
 )
-def test_what_stock_xla_compiles_is_unchanged(function):
-    concrete = tf.function(function, jit_compile=True).get_concrete_function(ROWS)
+def test_what_stock_xla_compiles_is_unchanged_or_only_padded(function):
+    compiled = tf.function(function, jit_compile=True)
+    padded = graphfix.rewrite(compiled.get_concrete_function(ROWS), target="xla")
+    assert {f.code for f in padded.report.problems} == {"recompiles-per-shape"}
+    assert_same([padded.graph(X), padded.graph(X[:3])], [function(X), function(X[:3])])
+
+    concrete = tf.function(function, jit_compile=True).get_concrete_function(X)
     rewritten = graphfix.rewrite(concrete, target="xla")
     assert rewritten.graph is concrete
     assert not rewritten.report.problems
@@ -139,14 +144,20 @@ def test_a_legal_loop_stays_inside_its_region():
 
 def test_a_loop_that_a_tape_may_enter_has_regions_in_its_body():
     def function(x):
-        return tf.scan(lambda total, row: tf.tanh(total + row), x)
+        return tf.scan(lambda total, row: tf.tanh(tf.linalg.matvec(x[:3], total) + row), x)
 
     assert found(check(function, X, count=1, jit=False), "gradient")
 
 
+def test_a_few_small_ops_in_a_loop_are_not_worth_a_region():
+    stock, optimized = pair(lambda x: tf.scan(lambda a, b: tf.tanh(a + b), x), jit=False)
+    assert_same(optimized(X), stock(X))
+    assert not found(optimized, "region")
+
+
 def test_the_bodies_of_illegal_control_flow_are_split():
     def function(x):
-        step = lambda i, y: (i + 1, tf.tanh(y) + on_host(y))  # noqa: E731
+        step = lambda i, y: (i + 1, tf.tanh(y) + on_host(y) @ y[:3])  # noqa: E731
         y = tf.while_loop(lambda i, y: i < 2, step, (0, x))[1]
         return tf.cond(y[0, 0] > 0, lambda: on_host(y) * y, lambda: y)
 
@@ -155,7 +166,7 @@ def test_the_bodies_of_illegal_control_flow_are_split():
 
 def test_a_loop_whose_shapes_vary_is_not_compiled_for_each():
     def function(x):
-        grow = lambda i, y: (i + 1, tf.concat([y, tf.linalg.qr(y * y)[1]], 0))  # noqa: E731
+        grow = lambda i, y: (i + 1, tf.concat([y, tf.linalg.qr(y @ x[:3])[1]], 0))  # noqa: E731
         shapes = (tf.TensorShape([]), tf.TensorShape([None, 3]))
         return tf.while_loop(lambda i, y: i < 3, grow, (0, x), shapes)[1]
 

@@ -1,0 +1,87 @@
+"""The buckets that a region remembers: how many it comes to, and that each holds its batch."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from graphfix.passes.masked.costs import Costs
+from graphfix.passes.xla.layouts import chosen_layout
+
+import graphfix
+from tests.support.compare import assert_same, with_gradients
+
+
+def layouts_of(batches, families=None, starts_exact=False):
+    count = len(batches[0])
+    costs = Costs({(size,): 4000 for size in range(count)}, range(count))
+    choose = tf.function(
+        lambda sizes: chosen_layout(sizes, families or range(count), costs, starts_exact),
+        input_signature=[tf.TensorSpec([count], tf.int64)],
+        autograph=False,
+    )
+    layouts, exact = zip(*(choose(np.array(sizes, np.int64)) for sizes in batches), strict=True)
+    return np.array(layouts), list(map(bool, exact))
+
+
+def test_independent_sizes_do_not_multiply():
+    batches = np.random.default_rng(0).uniform(1, 3, (200, 6)) * [30, 50, 300, 500, 3000, 5000]
+    layouts, _ = layouts_of(batches)
+    assert (
+        len(np.unique(layouts, axis=0)) <= 10 < 50 < len(np.unique(np.log2(batches) // 1, axis=0))
+    )
+
+
+def test_sizes_that_never_vary_are_not_padded():
+    layouts, exact = layouts_of([[100, 3], [100, 3], [37, 3], [100, 3]], starts_exact=True)
+    assert layouts[[0, 1, 3]].tolist() == [[100, 3]] * 3
+    assert exact == [True, True, False, True]
+
+
+def test_every_layout_keeps_the_order_of_related_sizes_and_0_and_1():
+    batches = np.exp(np.random.default_rng(0).uniform(-1, 5, (400, 4))).astype(np.int64)
+    layouts, _ = layouts_of(batches, families=[0, 0, 0, 1], starts_exact=True)
+    assert (layouts >= batches).all() and (layouts == batches)[batches < 2].all()
+    sizes, buckets = batches[:, :3], layouts[:, :3]
+    assert (buckets[:, :, None] <= buckets[:, None])[sizes[:, :, None] <= sizes[:, None]].all()
+
+
+def second_derivative(x, y):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        energy = tf.reduce_sum(tf.sin(tf.matmul(x[:, None] * y[:, :1, None], tf.eye(3))))
+    return tape.gradient(energy, x)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x, y: tf.einsum("h...k,...k->h...", tf.stack([x, 2 * x]), y),
+        lambda x, y: tf.slice(x, [1, 0], [tf.shape(x)[0] - 1, 2]) * tf.reduce_sum(y),
+        second_derivative,
+    ],
+)
+def test_a_dense_step_is_padded_through_its_gradient(forward):
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            tape.watch([x, y])
+            loss = tf.reduce_sum(tf.sin(forward(x, y)))
+        return tape.gradient(loss, [x, y])
+
+    signature = [tf.TensorSpec([None, 3])] * 2
+    ours = graphfix.optimize(tf.function(step, signature, jit_compile=True))
+    ours.get_concrete_function()
+    for rows, others in [(5, 5), (3, 3), (4, 1)]:
+        x, y = (tf.random.stateless_normal([n, 3], [n, k]) for k, n in enumerate((rows, others)))
+        assert_same(ours(x, y), step(x, y))
+    found = {f.action.value for f in ours.report.findings if f.code.startswith("recompiles")}
+    assert found == {"rewritten"}
+
+
+def test_an_outer_tape_sees_no_difference_between_an_exact_batch_and_a_padded_one():
+    def step(x):
+        return tf.nn.softmax(x @ tf.transpose(x)) @ x
+
+    ours = graphfix.optimize(tf.function(step, [tf.TensorSpec([None, 3])]), target="xla")
+    for rows in (5, 3, 5):
+        x = tf.random.stateless_normal([rows, 3], [rows, 0])
+        assert_same(with_gradients(ours)(x), with_gradients(step)(x))
+    assert "xla_regions" in ours.report.fired
