@@ -5,12 +5,14 @@ XLA compiles `searchsorted` into a comparison of every pair, so what searches is
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import tensorflow as tf
 
 from graphfix.ext.building import current_target, tagging
 from graphfix.ext.targets import Fallback
 
-from .choice import choose
+from .choice import Result, choose
 from .compile_time import UNCOMPILED
 from .partitions import length_of
 
@@ -26,26 +28,17 @@ def sort_order(keys: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.math.top_k(-keys[None], tf.shape(keys)[0]).indices, tf.int64)[0]
 
 
-def merge_order(keys: tf.Tensor, first_count: tf.Tensor | None = None) -> tf.Tensor:
-    """As `sort_order`, for keys that are usually in order, or are so before and after a place."""
+def with_shortcut(
+    keys: tf.Tensor, applies: Callable[[], tf.Tensor], forms: Sequence[Callable[[], Result]]
+) -> Result:
+    """The first form if it `applies`, and otherwise the second, which sorts the keys.
+
+    Only where such index work runs between compiled regions anyway, and the host can choose.
+    """
     if current_target().fallback is not Fallback.AROUND_REGIONS or keys.shape.is_fully_defined():
-        return sort_order(keys)
-
-    def merged() -> tf.Tensor:
-        if first_count is None:
-            return positions_of(keys)
-        first, second = keys[None, :first_count], keys[None, first_count:]
-        before = (
-            tf.raw_ops.LowerBound(sorted_inputs=second, values=first, out_type=tf.int64),
-            tf.raw_ops.UpperBound(sorted_inputs=first, values=second, out_type=tf.int64),
-        )
-        return inverse_permutation(tf.concat([b[0] + positions_of(b[0]) for b in before], 0))
-
+        return forms[1]()
     with tagging(UNCOMPILED):
-        rises = keys[:-1] <= keys[1:]
-        if first_count is not None:
-            rises |= tf.equal(positions_of(rises), first_count - 1)
-        return choose(tf.reduce_all(rises), [merged, lambda: sort_order(keys)])
+        return choose(applies(), forms)
 
 
 def position_dtype(op: str) -> tf.DType:

@@ -66,11 +66,12 @@ def sort_keys(op: str, indices: tf.Tensor) -> tf.Tensor:
 
     It counts within the box around the indices, since the kernels accept some beyond the shape.
     """
+    axes = tf.transpose(indices)  # A CPU is slow to broadcast along a short last axis.
     # No GPU has Min for int64, and Grappler would turn the Max of a negation into one.
-    lowest = -1 - tf.maximum(tf.reduce_max(-1 - indices, axis=0), -1)
-    box = tf.maximum(tf.reduce_max(indices, axis=0), 0) - lowest + 1
+    lowest = -1 - tf.maximum(tf.reduce_max(-1 - axes, axis=1), -1)
+    box = tf.maximum(tf.reduce_max(axes, axis=1), 0) - lowest + 1
     checked_size(op, box)
-    return tf.reduce_sum((indices - lowest) * strides(box), axis=1)
+    return tf.reduce_sum((axes - lowest[:, None]) * strides(box)[:, None], axis=0)
 
 
 def axis_flags(op: str, axes: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:

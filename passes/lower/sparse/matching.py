@@ -1,13 +1,14 @@
-"""Finds the entries that two lists of indices have in common, with one sort."""
+"""Finds the entries that two lists of indices have in common."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from ...common.partitions import count_ids, length_of
-from ...common.sorting import inverse_permutation, merge_order, positions_of, runs_of
+from ...common.sorting import inverse_permutation, positions_of, runs_of, sort_order, with_shortcut
 from .coordinates import sort_keys
 
 
@@ -21,12 +22,42 @@ class Pairs(NamedTuple):
 
 
 def pair_up(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
-    """Matches the n-th copy of a key in the first list with its n-th copy in the second.
+    """Matches the n-th copy of a key in the first list with its n-th copy in the second."""
+    forms = [partial(form, keys, first_count) for form in (_merged, _sorted)]
+    return with_shortcut(keys, partial(_both_rise, keys, first_count), forms)
 
-    The sort is stable, so a run of equal keys reads `a a a b b`. Each match is then as far away as
-    there are `a`s.
+
+def _both_rise(keys: tf.Tensor, first_count: tf.Tensor) -> tf.Tensor:
+    rises = keys[:-1] < keys[1:]
+    return tf.reduce_all(rises | tf.equal(positions_of(rises), first_count - 1))
+
+
+def _merged(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
+    """For lists that rise. A match is then the next entry, or the one before."""
+    first, second = keys[:first_count], keys[first_count:]
+    before = _search(second, first), _search(first, second + 1)
+    order = inverse_permutation(tf.concat([own + positions_of(own) for own in before], 0))
+    ordered, count, in_first = tf.gather(keys, order), length_of(keys), order < first_count
+    repeats = tf.concat([[False], tf.equal(ordered[:-1], ordered[1:]), [False]], 0)
+    paired = repeats[:count] | repeats[1 : count + 1]
+    around = tf.pad(order, [[1, 1]])
+    partner = tf.where(paired, tf.where(in_first, around[2:], around[:-2]), count)
+    return Pairs(order, in_first, paired, partner)
+
+
+def _search(rising: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+    """How many of `rising` are below each key."""
+    return tf.raw_ops.LowerBound(sorted_inputs=rising[None], values=keys[None], out_type=tf.int64)[
+        0
+    ]
+
+
+def _sorted(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
+    """The sort is stable, so a run of equal keys reads `a a a b b`.
+
+    Each match is then as far away as there are `a`s.
     """
-    count, order = length_of(keys), merge_order(keys, first_count)
+    count, order = length_of(keys), sort_order(keys)
     in_first = order < first_count
     _, run = runs_of(tf.gather(keys, order))
     distance = tf.gather(count_ids(tf.where(in_first, run, -tf.ones_like(run)), count), run)
@@ -41,5 +72,15 @@ def pair_up(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
 def look_up(op: str, wanted: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     """The position of each of `wanted` in `indices`, or the one past the end."""
     count = length_of(wanted)
-    pairs = pair_up(sort_keys(op, tf.concat([wanted, indices], 0)), count)
-    return tf.gather(pairs.partner, inverse_permutation(pairs.order)[:count]) - count
+    keys = sort_keys(op, tf.concat([wanted, indices], 0))
+
+    def searched() -> tf.Tensor:
+        found, end = _search(keys[count:], keys[:count]), length_of(indices)
+        there = tf.gather(tf.concat([keys[count:], [-1]], 0), found)  # No key is negative.
+        return tf.where(tf.equal(there, keys[:count]), found, end)
+
+    def matched() -> tf.Tensor:
+        pairs = _sorted(keys, count)
+        return tf.gather(pairs.partner, inverse_permutation(pairs.order)[:count]) - count
+
+    return with_shortcut(keys, partial(_both_rise, keys, count), [searched, matched])

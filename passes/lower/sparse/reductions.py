@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 import tensorflow as tf
 
@@ -11,11 +13,11 @@ from ...common.extremes import with_nan_restored
 from ...common.partitions import length_of
 from ...common.sorting import (
     inverse_permutation,
-    merge_order,
     positions_of,
     runs_of,
     sort_order,
     true_positions,
+    with_shortcut,
 )
 from ...common.widening import comparable, widened
 from .coordinates import (
@@ -122,7 +124,8 @@ def sparse_softmax(
     require(extent(shape) >= 2, f"{node.op}: the rank is below 2")
     checked_size(node.op, shape)
     keys, count = sort_keys(node.op, indices), length_of(values)
-    order = merge_order(keys)
+    forms = partial(positions_of, keys), partial(sort_order, keys)
+    order = with_shortcut(keys, lambda: tf.reduce_all(keys[:-1] <= keys[1:]), forms)
     _, row = runs_of(tf.gather(keys - indices[:, -1], order))
 
     wide = widened(values)
