@@ -17,7 +17,7 @@ from graphfix.ext.ir import CALLS, CASES, CONDS, LOOPS
 from graphfix.ext.ops import Fails, Family, facts, ops_of
 from graphfix.ext.sizes import FOLDED_TYPES, fold, measure, shape_of, variable_spec
 
-from ..common.compile_time import constant_slots, folds, is_small, sources_of
+from ..common.compile_time import Sources, constant_slots, folds, is_small, sources_of
 from .operands import Operand, Run, Site
 from .padded import Padded
 from .rules import RULES, conds, lists, loops
@@ -33,15 +33,16 @@ _CONTROL_RULES: dict[str, Callable[[Site, Run], Sequence[Padded | Operand | None
 }
 
 
-def sizing_of(function: Graph) -> set[Node]:
+def sizing_of(function: Graph) -> Sources:
     """All that XLA would evaluate as it compiles a branch or a body."""
     needed: list[Value] = []
     for node in live_nodes(function):
         needed += [node.inputs[slot] for slot in constant_slots(node)]
         for callee in called_graphs(node):
-            inner, given = sizing_of(callee), node.inputs[len(node.inputs) - len(callee.args) :]
+            inner = sizing_of(callee).nodes
+            given = node.inputs[len(node.inputs) - len(callee.args) :]
             needed += [value for arg, value in zip(callee.args, given, strict=True) if arg in inner]
-    return sources_of(needed).nodes
+    return sources_of(needed)
 
 
 def _without_checks(function: Graph) -> list[Node]:
@@ -133,7 +134,11 @@ class Tracer:
         self, function: Graph, inputs: Sequence[Operand], taken: tf.Tensor | None
     ) -> list[Operand | None]:
         """Traces a branch or a body. As it may not run, the host takes only what it has to."""
-        nodes, sizing, subject = _without_checks(function), sizing_of(function), self._sizes.subject
+        nodes, sizing, subject = (
+            _without_checks(function),
+            sizing_of(function).nodes,
+            self._sizes.subject,
+        )
         if any(map(has_custom_gradient, nodes)):
             raise Declined("it holds a custom gradient")
 

@@ -83,6 +83,8 @@ def _flatten(context: Context, node: Node, singly: bool = False) -> None:
     detours = Detours(budget, node.callee("body") if singly else None)
     policy = Policy(detour=detours if _may_vary_in_size(context, node) else None)
     flat = FlatMap(loop, context.row_length if context.target.is_host else 0, policy)
+    if singly and context.target.compiles and not flat.has_variants:
+        raise Declined("XLA may compile the loop whole, and no loop of varying pieces")
     built = _build(context, flat, node)
     outputs = list(node.inputs)
     for slot, value in zip(flat.slots, built.outputs, strict=True):

@@ -129,7 +129,7 @@ def _has_pruned_case(call: Node) -> bool:
     """Of a switch whose index it knows as it compiles, XLA compiles only one branch."""
     region = call.callee("f")
     given = dict(zip(region.args, call.inputs, strict=True))
-    constants = sources_of(given[node] for node in sizing_of(region) if node in given).data
+    constants = sources_of(given[node] for node in sizing_of(region).nodes if node in given).data
     cases = (n for graph in reachable_graphs([region]) for n in live_nodes(graph) if n.op in CASES)
     for case in cases:
         data = sources_of(case.inputs[:1]).data

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from graphfix.ext import Context, Declined, Graph, Node, Pass, Severity, Stage, Value
+from graphfix.ext import Context, Declined, Graph, Node, Pass, Severity, Stage
 from graphfix.ext.analysis import (
     called_graphs,
     is_check,
@@ -17,18 +17,13 @@ from graphfix.ext.analysis import (
     users_node,
 )
 from graphfix.ext.building import is_saving
-from graphfix.ext.gradients import is_gradient
+from graphfix.ext.gradients import is_float, is_gradient
 from graphfix.ext.ir import ARG, CALLS, CASES, CONDS, LOOPS
-from graphfix.ext.sizes import settle_shapes, shape_of
+from graphfix.ext.sizes import constant_of, settle_shapes, shape_of
 from graphfix.ext.targets import Fallback, Obstacle
 
-from ..common.compile_time import (
-    SIZED_BY_DATA,
-    UNCOMPILED,
-    constant_slots,
-    have_static_shapes,
-    sources_of,
-)
+from ..common.compile_time import SIZED_BY_DATA, UNCOMPILED, have_static_shapes, sources_of
+from ..masked.interpreter import sizing_of
 from ..masked.rules import is_product
 from ..workarounds.cond_shapes import restate_shapes
 from . import findings
@@ -68,6 +63,7 @@ class _Task:
     failed: bool = False  # Stock XLA was asked to compile it, and cannot.
     ragged: bool = False
     in_loop: bool = False
+    sees_one_item: bool = False  # It is a step along a sequence, and so has little data.
     is_body: bool = False  # It can hold regions, but cannot be one.
     device: str = ""  # Where its nodes run, unless they ask for another device.
 
@@ -115,9 +111,10 @@ class _Placer:
         task.failed |= graph.is_compiled and not stock_compiles
         legality = Legality(self._context, stock_compiles)
         whole = not task.is_body and self._compiles_whole(graph, task.asked, legality)
-        whole &= stock_compiles or not _open_control(nodes)
+        # XLA gives a wrong size in silence if a cond's branches turn out to differ.
+        whole &= not _open_control(nodes) - (LOOPS if stock_compiles else set())
         whole = whole and not any(self._devices.obstacle(node, task.device) for node in nodes)
-        varies = _has_unknown_sizes(graph) or bool(_data_in_sizes(graph))
+        varies = _has_unknown_sizes(graph) or bool(sizing_of(graph).data)
         unpadded = _BUCKETS_OFF
         if graph in self._inside_xla or (self._context.in_compiled_trace and not self._pads(task)):
             unpadded = _CALLED_BY_XLA
@@ -181,7 +178,7 @@ class _Placer:
                 restate_shapes(cond)
         inline_calls(context, graph, task.asked)
         task.ragged |= any(node.op in SIZED_BY_DATA for node in live_nodes(graph))
-        task.ragged |= any(value.node.op != ARG for value in _data_in_sizes(graph))
+        task.ragged |= any(value.node.op != ARG for value in sizing_of(graph).data)
         schedule = Schedule(graph, legality, self._on_device(task), task.asked, self._pads(task))
         held = {op for nodes in schedule.regions for op in _open_control(nodes)}
         if held and not must_pad:
@@ -211,9 +208,7 @@ class _Placer:
         return schedule
 
     def _arrange(self, schedule: Schedule, task: _Task, legality: Legality, must_pad: bool) -> None:
-        has_loop = any(
-            node.callees and not node.has_attr(UNCOMPILED) for node in schedule.obstacles
-        )
+        has_loop = any(node.op in LOOPS for node in live_nodes(schedule.graph))
         for node, obstacle in schedule.obstacles.items():
             # The lists of a loop stay outside with it, and its own finding says why.
             if node.callees or obstacle.code != "tensor-list" or not has_loop:
@@ -237,7 +232,7 @@ class _Placer:
 
     def _outline(self, schedule: Schedule, task: _Task, must_pad: bool) -> None:
         context, graph, regions = self._context, schedule.graph, schedule.regions
-        if task.in_loop:
+        if task.sees_one_item:
             regions = list(filter(_repays_a_call, regions))
         if regions:
             schedule.move_checks()
@@ -260,7 +255,7 @@ class _Placer:
     def _pad(self, call: Node, task: _Task, must_pad: bool) -> Node:
         """Returns the call, or a padded one. Declines if the region is better not compiled."""
         context, region = self._context, call.callee("f")
-        if not _has_unknown_sizes(region) and not _is_sized_by_data(call):
+        if not (_has_unknown_sizes(region) or _is_sized_by_data(call) or _open_control([call])):
             return call
         unpadded = _CALLED_BY_XLA if context.options.buckets else _BUCKETS_OFF
         if self._pads(task):
@@ -305,7 +300,17 @@ class _Placer:
                 inner.device = node.device or task.device
                 inner.ragged |= task.ragged
                 inner.in_loop |= task.in_loop or node.op in LOOPS
+                inner.sees_one_item |= task.sees_one_item or _walks_items(node)
                 inner.is_body |= node.op not in CALLS or "api_implements" in callee.attrs
+
+
+def _walks_items(loop: Node) -> bool:
+    """As a scan or a map does, unlike a loop that refines a whole batch."""
+    nodes = loop.callee("body").nodes if loop.op in LOOPS else ()
+    picks = (n for n in nodes if n.op.startswith("StridedSlice") and n.attr("shrink_axis_mask"))
+    if any(is_float(node.output) and constant_of(node.inputs[1]) is None for node in picks):
+        return True
+    return any(node.op in ("TensorListGetItem", "TensorListSetItem") for node in nodes)
 
 
 def _repays_a_call(nodes: Sequence[Node]) -> bool:
@@ -344,14 +349,9 @@ def _has_unknown_sizes(graph: Graph) -> bool:
     return not have_static_shapes(arg.output for arg in graph.args if arg.uses)
 
 
-def _data_in_sizes(graph: Graph) -> list[Value]:
-    nodes = live_nodes(graph)
-    return sources_of(node.inputs[slot] for node in nodes for slot in constant_slots(node)).data
-
-
 def _is_sized_by_data(call: Node) -> bool:
     region = call.callee("f")
-    data = [value.node for value in _data_in_sizes(region)]
+    data = [value.node for value in sizing_of(region).data]
     if any(node.op != ARG for node in data) or any(n.op in SIZED_BY_DATA for n in region.nodes):
         return True
     return bool(sources_of(call.inputs[region.args.index(arg)] for arg in data).data)

@@ -182,6 +182,9 @@ def _resolved(site: Site, old: list[Dim], new: list[Dim]) -> list[Dim]:
             missing = product([factor // divisor, *(dim for dim in left if isinstance(dim, Size))])
         else:
             missing = _missing(left, given)
+        shared = [dim for dim in old if isinstance(dim, Size) and dim in new]
+        if shared and isinstance(missing, Size) and not missing.sizes.per_row:
+            missing = derive(_if_zero, product(shared), _missing(old, replaced(new, at)), missing)
         return replaced(new, at, missing)
     if not any(map(may_be_negative, new)):
         return new

@@ -384,3 +384,62 @@ def test_stock_xla_runs_on_the_emulated_gpu(gpu, jit):
 
     assert_same([function(X), total.read_value()], [tf.tanh(X) * X] * 2)
     assert jit or "_XlaRun" in {node.op for node in executed_nodes(function, X)}
+
+
+def recurrence(x):
+    return tf.scan(lambda state, step: tf.tanh(state @ tf.eye(3) + step), x[:, None])
+
+
+@pytest.mark.parametrize("target", ["cpu", "xla"])
+def test_a_step_differentiates_a_compiled_loop_that_it_calls(target):
+    compiled = tf.function(recurrence, jit_compile=True)
+    step = graphfix.optimize(tf.function(with_gradients(compiled), [ROWS]), target=target)
+    assert_same(step(X), with_gradients(recurrence)(X))
+    assert {"compiled_lists", "xla_regions"} & step.report.fired
+
+
+def test_a_loop_over_a_whole_ragged_batch_has_a_region():
+    def function(batch):
+        def centre(count, rows):
+            means = tf.reduce_mean(rows, 1, keepdims=True)
+            return count + 1, tf.where(rows > means, rows - means, rows / 2)
+
+        shapes = tf.TensorShape([]), tf.RaggedTensorSpec([None, None])
+        return tf.while_loop(lambda count, _: count < 2, centre, (0, batch), shapes)[1]
+
+    stock, optimized = pair(function, [tf.RaggedTensorSpec([None, None])])
+    batch = tf.RaggedTensor.from_row_lengths(X[:, 0], [2, 3])
+    assert_same(optimized(batch), stock(batch))
+    assert regions(optimized) == 1
+
+
+def test_a_loop_of_non_max_suppression_stays_whole():
+    def function(boxes):
+        def kept(own):
+            return tf.reduce_sum(tf.gather(own, tf.image.non_max_suppression(own, own[:, 0], 2)))
+
+        return tf.map_fn(kept, boxes, fn_output_signature=tf.float32)
+
+    boxes = tf.random.stateless_uniform([3, 6, 4], [0, 0])
+    stock, optimized = pair(function)
+    assert_same(optimized(boxes), stock(boxes))
+    assert compiles(optimized.get_concrete_function(boxes))
+
+
+@pytest.mark.parametrize("spec", [ROWS, tf.TensorSpec([5, 3])])
+def test_a_compiled_cond_whose_branches_differ_in_size_gives_the_right_one(spec):
+    def function(x, count):
+        return tf.tile(tf.cond(x[0, 0] > 0, lambda: x[:count] * 2, lambda: x + 1), [2, 1])
+
+    stock, optimized = pair(function, [spec, tf.TensorSpec([], tf.int32)])
+    for x in (abs(X), -abs(X)):
+        assert_same(optimized(x, 2), stock(x, 2))
+    assert found(optimized, "varying-shape")
+
+
+def test_a_reshape_of_nothing_resolves_its_open_size_as_stock_does():
+    signature = [tf.TensorSpec([None, None, 2])]
+    stock, optimized = pair(lambda x: tf.reshape(tf.sin(x), [tf.shape(x)[0], -1]), signature)
+    for shape in ([2, 3, 2], [0, 3, 2], [3, 0, 2], [0, 0, 2]):
+        assert_same(optimized(tf.ones(shape)), stock(tf.ones(shape)))
+    assert "xla_regions" in optimized.report.fired
