@@ -64,18 +64,20 @@ NEEDED = {
     builder_impl: "_SavedModelBuilder.save _SavedModelBuilder._saved_model",
     c_api_util: "ScopedTFImportGraphDefOptions ScopedTFImportGraphDefResults tf_buffer",
     concrete_function: """ConcreteFunction._arg_keywords ConcreteFunction._captured_inputs
+        ConcreteFunction._call_flat
         ConcreteFunction._garbage_collector ConcreteFunction._get_gradient_function
         ConcreteFunction._inference_function ConcreteFunction._num_positional_args
         ConcreteFunctionGarbageCollector.release""",
     config: "is_op_determinism_enabled",
-    context: "Context._initialized Context._physical_devices context context_safe eager_mode",
+    context: """Context._initialized Context._physical_devices context context_safe eager_mode
+        executing_eagerly""",
     control_flow_ops: "XLAControlFlowContext",
     control_flow_util: "GraphOrParentsInXlaContext",
     control_flow_util_v2: "run_as_function_for_tape_gradients",
     device_util: "current",
     fingerprint_pb2: "FingerprintDef",
     func_graph: "FuncGraph._weak_variables FuncGraph.function_captures",
-    function_cache: "FunctionCache.add",
+    function_cache: "FunctionCache.add FunctionCache.generalize",
     function_def_to_graph: "function_def_to_graph",
     function_pb2: "FunctionDef",
     function_type_utils: "derive_from_graph FunctionSpec._jit_compile",
@@ -99,7 +101,8 @@ NEEDED = {
         Function._clone Function._default_values Function._descriptor_cache
         Function._experimental_autograph_options Function._function_cache Function._function_type
         Function._generate_tracing_options Function._jit_compile Function._name
-        Function._reduce_retracing Function._shared_rendezvous""",
+        Function._reduce_retracing Function._shared_rendezvous Function._created_variables
+        Function._initialize_uninitialized_variables""",
     pywrap_saved_model: "fingerprinting.CreateFingerprintDef",
     pywrap_tf_session: "TF_GraphImportGraphDefWithResults",
     record: "could_possibly_record record_operation stop_recording",
@@ -111,7 +114,7 @@ NEEDED = {
     tf_decorator: "make_decorator",
     tf_stack: "GraphDebugInfoBuilder.AppendGraphDebugInfo",
     trace_type: "InternalTracingContext from_value",
-    tracing_compilation: "_maybe_define_function",
+    tracing_compilation: "ScopeType.VARIABLE_CREATION _maybe_define_function",
     while_v2: "_WhileBodyGradFuncGraph _build_while_op",
 }
 require(tf.__version__, NEEDED)
@@ -124,6 +127,7 @@ Function = polymorphic_function.Function
 ConcreteFunction = concrete_function.ConcreteFunction
 FunctionCache = function_cache.FunctionCache
 stop_recording = record.stop_recording
+is_recording = record.could_possibly_record
 unique_id = ops.uid
 is_op_determinism_enabled = config.is_op_determinism_enabled
 is_saving = save_context.in_save_context
@@ -473,22 +477,59 @@ def become(concrete: Any, replacement: Any) -> None:
     vars(concrete).update(vars(replacement))
 
 
+def copy_of(concrete: Any) -> Any:
+    """It stays as it is when `concrete` becomes another."""
+    copy = object.__new__(type(concrete))
+    become(copy, concrete)
+    return copy
+
+
+def call_flat(concrete: Any, inputs: list[Any], captures: list[Any]) -> Any:
+    """Runs the function's own graph, though its calls may be diverted."""
+    return ConcreteFunction._call_flat(concrete, inputs, captures)
+
+
+def divert(concrete: Any, function: Any, run: Callable[[Any, list[Any]], Any]) -> None:
+    """An eager call of the tf.function that picks this trace goes to `run(function, inputs)`."""
+    owner = weakref.ref(function)
+
+    def diverted(tensor_inputs: list[Any], captured_inputs: list[Any]) -> Any:
+        caller = current_call.get()[0]
+        if caller is not None and caller is owner() and context.executing_eagerly():
+            return run(caller, tensor_inputs)
+        return call_flat(concrete, tensor_inputs, captured_inputs)
+
+    concrete._call_flat = diverted
+
+
 # tf.function
 
 
-# The real arguments of the call in progress. A trace sees only placeholders.
-current_arguments: ContextVar[Any] = ContextVar("graphfix_arguments", default=())
+# The function being called, and its real (args, kwargs). A trace sees only placeholders.
+current_call: ContextVar[tuple[Any, Any]] = ContextVar("graphfix_call", default=(None, ((), {})))
 
 
 class _FinishingCache(function_cache.FunctionCache):
     """Hands each new trace to a callback before it is first called."""
 
-    finish: Callable[[Any], None] | None = None
+    finish: Callable[[Any, Any], None] | None = None
 
     def add(self, fn: Any, context: Any = None) -> None:
         if self.finish is not None:
-            self.finish(fn)
+            self.finish(fn, context)
         super().add(fn, context)
+
+
+class _CacheOfOneType(_FinishingCache):
+    """Has each trace made for a given type, however specific the arguments are."""
+
+    function_type: Any
+
+    def __bool__(self) -> bool:
+        return True  # An empty cache is not asked.
+
+    def generalize(self, context: Any, function_type: Any) -> Any:
+        return self.function_type
 
 
 class InterceptedFunction(polymorphic_function.Function):
@@ -497,6 +538,7 @@ class InterceptedFunction(polymorphic_function.Function):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._function_cache = _FinishingCache()
+        self._unfinished: Any = None
 
     @classmethod
     def like(cls, function: Any, python_function: Any = None) -> Any:
@@ -521,6 +563,18 @@ class InterceptedFunction(polymorphic_function.Function):
     @property
     def compiles(self) -> bool:
         return is_compiled(self)
+
+    def stop_compiling(self) -> None:
+        """For a function that has yet to be traced."""
+        self._jit_compile: bool | None = None if self.compiles else self._jit_compile
+
+    def trace_like(self, concrete: Any) -> Any:
+        """Its first trace, for the signature of `concrete`, which the current call has picked."""
+        self._function_cache, self._reduce_retracing = _CacheOfOneType(), True
+        self._function_cache.function_type = concrete.function_type
+        args, kwargs = current_call.get()[1]
+        with stop_recording():  # An open tape would change how loops are traced.
+            return self.get_concrete_function(*args, **kwargs)
 
     @property
     def function_spec(self) -> Any:
@@ -548,15 +602,32 @@ class InterceptedFunction(polymorphic_function.Function):
             return owner.trace(converted, *args, **kwargs)
 
         options.python_function = tf_decorator.make_decorator(converted, traced)
-        self._function_cache.finish = lambda concrete: owner.finish(concrete)
+        self._function_cache.finish = lambda *trace: owner._finish_if_it_runs(*trace)
         return options
 
+    def _finish_if_it_runs(self, concrete: Any, context: Any) -> None:
+        """A trace that creates variables is followed by one that does not, and that one is run."""
+        is_first = context.scope_type == tracing_compilation.ScopeType.VARIABLE_CREATION
+        if is_first and self._created_variables:
+            self._unfinished = concrete
+        else:
+            self.finish(concrete)
+
+    def _initialize_uninitialized_variables(self, initializers: Any) -> Any:
+        first, self._unfinished = self._unfinished, None
+        try:
+            return super()._initialize_uninitialized_variables(initializers)
+        except Exception:
+            if first is not None:  # TensorFlow falls back on running it.
+                self.finish(first)
+            raise
+
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        token = current_arguments.set((args, kwargs))
+        token = current_call.set((self, (args, kwargs)))
         try:
             return super()._call(*args, **kwargs)
         finally:
-            current_arguments.reset(token)
+            current_call.reset(token)
 
     def _clone(self, python_function: Any) -> Any:
         # `strategy.run` calls a clone, which would otherwise be a stock function.
@@ -576,6 +647,11 @@ class InterceptedFunction(polymorphic_function.Function):
 def is_compiled(function: Any) -> bool:
     """Whether a tf.function was made with `jit_compile=True`."""
     return bool(function._jit_compile)
+
+
+def layers_of(model: Any) -> list[Any]:
+    """A Keras model's layers at any depth. Keras has no public way to those inside a layer."""
+    return list(model._flatten_layers())
 
 
 def decorate_like(python_function: Any, function: Any) -> Any:

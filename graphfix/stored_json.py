@@ -14,6 +14,7 @@ _JSON_NAMES = {
     list: "a list",
     str: "a string",
     int: "a whole number",
+    float: "a number",
     bool: "true or false",
     type(None): "null",
 }

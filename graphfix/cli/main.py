@@ -88,10 +88,19 @@ def _rewrite(arguments: argparse.Namespace) -> int:
     with terminal.spinner("starting"):
         rewrite = FileRewrite(*where, options)
     reports.check_options(arguments, None if arguments.in_place else rewrite.destination)
-    if status := verify.before_rewrite(arguments, options):
+    verify.prepare(arguments)
+    chosen: Options | None = rewrite.options
+    tuning = None
+    if arguments.tune:
+        from graphfix.cli import tune
+
+        with terminal.spinner("tuning", bar=True):
+            chosen, tuning = tune.choose(arguments, rewrite.options)
+    if chosen is not None and (status := verify.before_rewrite(arguments, vars(chosen))):
         return status
     with terminal.spinner("starting"):
-        report = rewrite.run()
+        report = rewrite.run_with(chosen)
+    report.tuning = tuning
     reports.present(report, arguments)
     if not arguments.json:
         print(f"\nwrote {printable(str(rewrite.destination))}")
@@ -123,9 +132,12 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.substitute and strategy != "custom":
         raise graphfix.InputError(f"--substitute needs --strategy custom, not {strategy}")
     custom_ops.register(arguments.op_library, arguments.substitute)
-    names = "target only skip strict validate deterministic lazy_updates outputs buckets".split()
-    names.append("memory_budget")
-    return {"strategy": strategy, **{name: getattr(arguments, name) for name in names}}
+    names = "only skip strict validate deterministic lazy_updates outputs buckets chains".split()
+    given = {name: getattr(arguments, name) for name in (*names, "memory_budget")}
+    # What is timed here is meant for a machine like this one.
+    default = "auto" if vars(arguments).get("tune") else "gpu"
+    target = default if arguments.target is None else arguments.target
+    return {"target": target, "strategy": strategy, **given}
 
 
 class _Version(argparse.Action):
@@ -150,6 +162,9 @@ def _parser() -> argparse.ArgumentParser:
     where("-o", "--output", metavar="OUT", help="default: model.fixed.pb, model.fixed/")
     where("--in-place", action="store_true", help="replace the graph in MODEL itself")
     rewrite.add_argument("--force", action="store_true", help="replace OUT if it is a model")
+    rewrite.add_argument(
+        "--tune", action="store_true", help="time several forms on --inputs, and write the fastest"
+    )
     verify.add_to_rewrite(rewrite)
 
     check = commands.add_parser("check", help="report what rewrite would do; exit 1 on problems")
@@ -186,11 +201,7 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     names: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "NAME,..."}
     add("model", type=Path, metavar="MODEL", help="a GraphDef, a MetaGraphDef or a SavedModel")
-    add(
-        "--target",
-        default="gpu",
-        help="cpu, gpu (default), gpu@VERSION, xla, tpu or a profile file",
-    )
+    add("--target", help="cpu, gpu (default), gpu@VERSION, xla, tpu or a profile file")
     add(
         "--strategy", choices=STRATEGIES, help="custom: prefer custom ops; pin: change devices only"
     )
@@ -212,6 +223,7 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
         help="how much a map may compute for one slice of its rows",
     )
     add("--outputs", help="the tensors that are fetched from a bare GraphDef", **names)
+    add("--chains", action="store_true", help="have XLA compile only the chains that it can fuse")
     buckets = parser.add_mutually_exclusive_group().add_argument
     buckets(
         "--buckets",

@@ -39,17 +39,18 @@ def import_tensorflow() -> None:
 
 
 @contextmanager
-def spinner(first_step: str) -> Iterator[None]:
+def spinner(first_step: str, bar: bool = False) -> Iterator[None]:
     """Shows the current step and the time so far, on a terminal only, and then erases them."""
     if not sys.stderr.isatty():
         yield
         return
     from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     # A descriptor of its own stays on the terminal while stderr is redirected.
     descriptor = os.dup(sys.stderr.fileno())
-    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    text = TextColumn("{task.description}", markup=False)
+    columns = SpinnerColumn(), TimeElapsedColumn(), *[BarColumn()] * bar, text
     with (
         open(descriptor, "w", encoding=sys.stderr.encoding, errors="replace") as terminal,
         Progress(
@@ -61,5 +62,10 @@ def spinner(first_step: str) -> Iterator[None]:
         ) as display,
     ):
         task = display.add_task(first_step, total=None)
-        with progress.sent_to(lambda step: display.update(task, description=printable(step))):
+
+        def show(step: str, done: float | None) -> None:
+            total = None if done is None else 1
+            display.update(task, description=printable(step), completed=done, total=total)
+
+        with progress.sent_to(show):
             yield

@@ -43,6 +43,12 @@ def prepare(arguments: argparse.Namespace) -> None:
     """Call it before TensorFlow runs anything."""
     names = ("inputs", "signature", "time", "tolerance", "emulate_gpu")
     given = [name for name in names if all(vars(arguments)[name] is not x for x in (None, False))]
+    if vars(arguments).get("tune"):
+        if arguments.inputs is None:
+            raise graphfix.InputError("--tune needs --inputs, with a batch of the usual size")
+        if arguments.emulate_gpu:
+            raise graphfix.InputError("--tune cannot use --emulate-gpu, whose times mean nothing")
+        given = [name for name in given if name not in ("inputs", "signature")]
     if given and not vars(arguments).get("verify", True):
         raise graphfix.InputError(f"--{given[0].replace('_', '-')} needs --verify")
     if arguments.emulate_gpu:
@@ -65,7 +71,6 @@ def before_rewrite(arguments: argparse.Namespace, options: dict[str, Any]) -> in
 
     The same input gives the same bytes, so what is then written is what was verified.
     """
-    prepare(arguments)
     if not arguments.verify:
         return 0
     with tempfile.TemporaryDirectory(prefix="graphfix-") as scratch:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -25,9 +26,13 @@ from graphfix.errors import Declined
 from graphfix.ir.graph import Graph, Module, Node, Value
 from graphfix.report.findings import Action, Finding, Severity
 from graphfix.report.report import Report
+from graphfix.targets.names import resolve_target
 from graphfix.targets.target import Fallback, Obstacle, Target
 
 _Result = TypeVar("_Result")
+
+# From this mean length of its rows on, a call may be given another form than one with shorter rows.
+LONG_ROW = 2048
 
 # Entered around each attempt, and may decline it. `verify` bisects the rewrites with it.
 supervisor: ContextVar[Callable[[Context, Node | None], AbstractContextManager[None]]] = ContextVar(
@@ -85,6 +90,13 @@ class Context:
             self._first_answers[analyse] = analyse(self)
         answer: _Result = self._first_answers[analyse]
         return answer
+
+    def for_xla(self) -> Context:
+        """The same rewrite with XLA as its target, for a pass that compiles a few parts."""
+        compiling = copy.copy(self)
+        compiling.target = resolve_target("xla", deterministic=self.target.deterministic)
+        compiling._fragments, compiling._first_answers = {}, {}
+        return compiling
 
     def graphs(self) -> list[Graph]:
         """The graphs to rewrite, callees first."""

@@ -24,6 +24,7 @@ class Options:
     validate: bool = False
     outputs: tuple[str, ...] | None = None
     buckets: bool | float = True  # Or the ratio between one bucket and the next.
+    chains: bool = False  # Have XLA compile the chains of ops that it can fuse, and nothing else.
     sparse_outputs: bool = False
     deterministic: bool = False  # Also true while `enable_op_determinism()` is in force.
     lazy_updates: bool = False
@@ -33,6 +34,11 @@ class Options:
     def parse(cls, given: Mapping[str, Any]) -> Options:
         """Checks keyword arguments. A list of names may also be one name, or None."""
         known = [field.name for field in dataclasses.fields(cls)]
+        if "tune" in given:
+            raise InputError(
+                "tuning needs real calls: pass `tune` to optimize or optimize_model, or run "
+                "graphfix rewrite --tune"
+            )
         for name in given:
             if name not in known:
                 raise TypeError(f"unknown option {name!r}{suggestion(name, known)}")

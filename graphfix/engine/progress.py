@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
+Listener = Callable[[str, float | None], None]
+
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
-def step(text: str) -> None:
+def step(text: str, done: float | None = None) -> None:
+    """`done` is the share of the work that is over, where that is known."""
     listener = _listener.get()
     if listener is not None:
-        listener(text)
+        listener(text, done)
 
 
 @contextmanager
-def sent_to(listener: Callable[[str], None]) -> Iterator[None]:
+def sent_to(listener: Listener) -> Iterator[None]:
     token = _listener.set(listener)
     try:
         yield

@@ -75,7 +75,7 @@ class FileRewrite:
     ) -> None:
         if in_place and destination is not None:
             raise InputError("give a destination or `in_place`, not both")
-        self._options, self._force, self._in_place = Options.parse(options), force, in_place
+        self.options, self._force, self._in_place = Options.parse(options), force, in_place
         self._model = models.read_model(Path(source))
         self.destination = self._model.path
         if not in_place:
@@ -83,9 +83,14 @@ class FileRewrite:
             destinations.check(self._model, self.destination, force)
 
     def run(self) -> Report:
-        driver = Driver(self._options)
-        self._model.rewrite(driver)
+        return self.run_with(self.options)
+
+    def run_with(self, options: Options | None) -> Report:
+        """Without options the model is written as it is, and the report is that of `check`."""
+        driver = Driver(options or self.options)
+        (self._model if options else models.read_model(self._model.path)).rewrite(driver)
         driver.enforce_strict()
+        driver.report.applied = options is not None
         if self._in_place:
             writing.write_in_place(self._model)
         else:

@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass, field
 
 from graphfix.report.sketches import Change
+from graphfix.report.tuning import Tuning
 
 
 class Severity(str, enum.Enum):
@@ -51,6 +52,7 @@ class Findings:
     applied: bool = True  # False from `check`, whose actions are those that `rewrite` would take.
     # What the HTML page draws. It is not part of the JSON.
     changes: dict[Finding, Change] = field(default_factory=dict, repr=False, compare=False)
+    tuning: Tuning | None = None
 
     @property
     def problems(self) -> list[Finding]:

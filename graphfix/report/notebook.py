@@ -27,6 +27,8 @@ def html(report: Findings) -> str:
     counts = wording.severity_counts(report)
     badges = " ".join(_badge(severity, f": {count:,}") for severity, count in counts.items())
     parts = [f"<p><b>{_text(wording.headline(report))}</b></p><p>{badges}</p>"]
+    if tuning := wording.tuning(report):
+        parts.append(f"<p>{'<br>'.join(map(_text, tuning))}</p>")
     for index, (place, own) in enumerate(by_place(ranked[:_ENTRIES_SHOWN]).items()):
         count = counted(sum(len(entry.findings) for entry in own), "finding")
         parts.append(

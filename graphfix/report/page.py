@@ -100,7 +100,7 @@ class _Content:
                 {"name": severity.value, "count": count, "colour": COLOURS[severity]}
                 for severity, count in wording.severity_counts(report).items()
             ],
-            "notes": [printable(note) for note in report.notes],
+            "notes": [printable(note) for note in (*wording.tuning(report), *report.notes)],
             "legend": {**_LEGENDS.get(report.target, _GPU_LEGEND), "nowhere": "crashes"},
             "places": places,
             "boxSize": [BOX_WIDTH, BOX_HEIGHT],

@@ -7,6 +7,7 @@ from typing import Any
 
 from graphfix.errors import InputError
 from graphfix.report.findings import Action, Finding, Findings, Severity
+from graphfix.report.tuning import Trial, Tuning
 from graphfix.stored_json import choice, field, parse, strings
 
 # It goes up when a field is removed or changes its meaning. A reader ignores fields that are new.
@@ -20,6 +21,7 @@ def encode(report: Findings) -> dict[str, Any]:
         "applied": report.applied,
         "findings": [dataclasses.asdict(finding) for finding in report.findings],
         "notes": report.notes,
+        "tuning": report.tuning and dataclasses.asdict(report.tuning),
     }
 
 
@@ -32,9 +34,26 @@ def decode(text: str | bytes) -> dict[str, Any]:
             "applied": field(data, "applied", bool),
             "findings": [_finding(entry) for entry in field(data, "findings", list)],
             "notes": list(strings(data, "notes")),
+            "tuning": None if data.get("tuning") is None else _tuning(data["tuning"]),
         }
     except ValueError as error:
         raise InputError(f"not a graphfix report: {error}") from error
+
+
+def _tuning(entry: Any) -> Tuning:
+    trials = (
+        Trial(
+            field(trial, "form", str),
+            field(trial, "options", dict, type(None)),
+            field(trial, "jit_compile", bool),
+            field(trial, "calls", int),
+            field(trial, "seconds", float, int, type(None)),
+            field(trial, "dropped", str, type(None)),
+        )
+        for trial in field(entry, "trials", list)
+    )
+    winner, refused = (field(entry, name, str, type(None)) for name in ("winner", "refused"))
+    return Tuning(tuple(trials), winner, refused)
 
 
 def _finding(entry: Any) -> Finding:

@@ -136,7 +136,10 @@ def _summary(report: Findings) -> list[Line]:
     for severity, count in wording.severity_counts(report).items():
         spans += [(", ", ""), (severity.value, _STYLES[severity]), (f": {count:,}", "")]
     headline = Line(0, [(wording.headline(report), "bold")])
-    return [headline, Line(2, spans[1:])] if spans else [headline]
+    lines = [headline, Line(2, spans[1:])] if spans else [headline]
+    for index, text in enumerate(wording.tuning(report)):
+        lines.append(Line(2, [(text, "")]) if index else Line(0, [(text, "bold")]))
+    return lines
 
 
 def _places(report: Findings, chosen: Sequence[Entry], verbose: bool) -> list[Line]:

@@ -15,14 +15,13 @@ import tensorflow as tf
 
 from graphfix import _tf_private
 from graphfix.analysis.reachability import device_graphs
+from graphfix.frontends.failures import FAILURES as FAILURES
+from graphfix.frontends.failures import cause_of as cause_of
 from graphfix.frontends.tracing.concrete import transformed
 from graphfix.ir.functions import CASES, CONDS
 from graphfix.ir.graph import Module
 from graphfix.runners.rounding import nudge_size
 from graphfix.runners.state import restoring, variables_of
-
-# What TensorFlow raises when a program cannot be traced, run or differentiated.
-FAILURES = (tf.errors.OpError, LookupError, ValueError, TypeError, NotImplementedError)
 
 _COMPILES = "_XlaMustCompile"
 _OTHER_EFFECTS = re.compile(
@@ -318,15 +317,3 @@ def weighted_sum(outputs: Any, jitter: int) -> tf.Tensor | None:
             weights *= 1 + size * tf.sin(jitter * tf.square(positions + 1))
         terms.append(tf.reduce_sum(flat * weights))
     return tf.add_n(terms) if terms else None
-
-
-def cause_of(error: Exception) -> str:
-    """One line of an error. TensorFlow's own put the message last, under a Python stack."""
-    text = error.message if isinstance(error, tf.errors.OpError) else str(error)
-    lines = [line.strip() for line in text.partition("[[")[0].splitlines() if line.strip()]
-    is_last = isinstance(error, tf.errors.OpError) or text.startswith("in user code")
-    line = lines[-1 if is_last else 0] if lines else ""
-    line = re.sub(r"^\(\d+\) [A-Z_]+: +|\{\{function_node .*?\}\} ", "", line)
-    if missing := re.match(r"No gradient defined for .*\(op type: (\w+)\)", line):
-        return f"{missing[1]} has no gradient"
-    return f"{type(error).__name__}: {line}"[:300]

@@ -16,16 +16,34 @@ from graphfix.engine.registry import select
 from graphfix.errors import InputError
 from graphfix.frontends.tracing.concrete import transformed
 from graphfix.frontends.tracing.densification import stock_warning_withheld, warn_of_costly
+from graphfix.frontends.tracing.row_lengths import RowSwitch, mean_row_length
+from graphfix.frontends.tracing.switching import Traced
 from graphfix.frontends.tracing.trace_hook import hooked
+from graphfix.frontends.tracing.turns import Turns
+from graphfix.frontends.tuning.forms import Form, candidates, require_tunable
+from graphfix.ir.functions import LOOPS
 from graphfix.report.report import Report
 from graphfix.targets.names import resolve_target
 
 
 @dataclass
-class _Latest:
+class Latest:
+    """The report that the user sees, which a function shares with TensorFlow's copies of it."""
+
     report: Report | None = None
     warned: set[str] = field(default_factory=set)
     listener: Callable[[Report], None] | None = None
+
+    def publish(self, report: Report) -> None:
+        """The trace for an epoch's last batch does not hide what tuning found for the others."""
+        if _has_winner(report) or not _has_winner(self.report):
+            self.report = report
+            if self.listener is not None:
+                self.listener(report)
+
+
+def _has_winner(report: Report | None) -> bool:
+    return bool(report and report.tuning and report.tuning.winner)
 
 
 _drivers: weakref.WeakKeyDictionary[tf.Graph, Driver] = weakref.WeakKeyDictionary()
@@ -33,26 +51,32 @@ _drivers: weakref.WeakKeyDictionary[tf.Graph, Driver] = weakref.WeakKeyDictionar
 
 class OptimizedFunction(_tf_private.InterceptedFunction):
     _graphfix_options: Options
-    _graphfix_latest: _Latest
+    _graphfix_latest: Latest
+    _graphfix_tunes = False
+    steps_per_call: Callable[[], int] | None = None
 
     @property
     def report(self) -> Report | None:
         """What was done to the latest trace. None before the first."""
         return self._graphfix_latest.report
 
-    def on_report(self, listener: Callable[[Report], None]) -> None:
-        self._graphfix_latest.listener = listener
+    def publish(self, report: Report) -> None:
+        self._graphfix_latest.publish(report)
 
-    def configure(self, options: Options, latest: _Latest) -> None:
+    def configure(self, options: Options, latest: Latest, tunes: bool = False) -> None:
         self._graphfix_options, self._graphfix_latest = options, latest
+        self._graphfix_tunes = tunes
 
     def inherit(self, parent: OptimizedFunction, shares_report: bool = True) -> None:
-        latest = parent._graphfix_latest if shares_report else _Latest()
-        self.configure(parent._graphfix_options, latest)
+        latest = parent._graphfix_latest if shares_report else Latest()
+        self.configure(parent._graphfix_options, latest, parent._graphfix_tunes)
+
+    def row_length(self) -> float:
+        return mean_row_length(_tf_private.current_call.get()[1])
 
     def trace(self, python_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         driver = Driver(self._graphfix_options, self.compiles)
-        driver.row_length = mean_row_length(_tf_private.current_arguments.get())
+        driver.row_length = self.row_length()
         driver.in_compiled_trace = _tf_private.in_compiled_trace()
         _drivers[tf.compat.v1.get_default_graph()] = driver
         with hooked(driver), stock_warning_withheld(driver.selection.passes):
@@ -61,36 +85,101 @@ class OptimizedFunction(_tf_private.InterceptedFunction):
     def finish(self, concrete: Any) -> None:
         driver = _drivers.pop(concrete.graph)
         rewritten = transformed(concrete, driver.run)
-        self._graphfix_latest.report = driver.report
-        if self._graphfix_latest.listener is not None:
-            self._graphfix_latest.listener(driver.report)
+        self.publish(driver.report)
         driver.enforce_strict()
         warn_of_costly(driver.report, self._graphfix_latest.warned)
+        first = Traced(concrete, driver.report, _tf_private.copy_of(concrete), driver.row_length)
         _tf_private.become(concrete, rewritten)
+        forms = candidates(self._graphfix_options, self.compiles) if self._graphfix_tunes else None
+        switch = RowSwitch(first) if _may_depend_on_rows(concrete, driver) else None
+        if forms is not None:
+            _tf_private.divert(concrete, self, Turns(first, forms, switch))
+        elif switch is not None:
+            _tf_private.divert(concrete, self, switch)
+
+    def in_form(self, form: Form | None = None) -> Twin:
+        """An untraced copy, by default with this function's own options."""
+        twin: Twin = Twin.like(self)
+        twin.is_stock = form is not None and form.options is None
+        twin.configure((form and form.options) or self._graphfix_options, Latest())
+        if form is not None and not form.jit_compile:
+            twin.stop_compiling()
+        return twin
+
+    def retrace(self, like: Traced, form: Form | None, row_length: float | None = None) -> Traced:
+        twin = self.in_form(form)
+        twin.length = like.row_length if row_length is None else row_length
+        return Traced(twin.trace_like(like.concrete), twin.report)
+
+    def trace_again(self, like: Traced) -> Any:
+        twin = self.in_form()
+        twin.length, twin.rewrites = like.row_length, False
+        return twin.trace_like(like.concrete)
 
 
-def mean_row_length(arguments: Any) -> float:
-    """Of the innermost rows of the ragged argument that has the shortest ones."""
-    means = [
-        (batch.flat_values.shape[0] or 0) / max((batch.nested_row_splits[-1].shape[0] or 0) - 1, 1)
-        for batch in tf.nest.flatten(arguments)
-        if isinstance(batch, tf.RaggedTensor) and not tf.is_symbolic_tensor(batch.flat_values)
-    ]
-    return min(means, default=0.0)
+class Twin(OptimizedFunction):
+    """Makes another form of a function's trace, and gives no warning a second time."""
+
+    is_stock = False
+    rewrites = True  # Otherwise only the trace hook acts.
+    length = 0.0
+
+    def inherit(self, parent: Any, shares_report: bool = True) -> None:
+        super().inherit(parent, shares_report)
+        self.is_stock, self.rewrites, self.length = parent.is_stock, parent.rewrites, parent.length
+
+    def row_length(self) -> float:
+        return self.length
+
+    def trace(self, python_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_stock:
+            return super().trace(python_function, *args, **kwargs)
+        with stock_warning_withheld(select(self._graphfix_options).passes):
+            return python_function(*args, **kwargs)
+
+    def finish(self, concrete: Any) -> None:
+        driver = _drivers.pop(concrete.graph, None)
+        if driver is not None and self.rewrites:
+            rewritten = transformed(concrete, driver.run)
+            driver.enforce_strict()
+            self.publish(driver.report)
+            _tf_private.become(concrete, rewritten)
 
 
-def optimize(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+def _may_depend_on_rows(concrete: Any, driver: Driver) -> bool:
+    specs = tf.nest.flatten(concrete.structured_input_signature)
+    return (
+        driver.target.is_host
+        and any(isinstance(spec, tf.RaggedTensorSpec) for spec in specs)
+        and any(finding.op in LOOPS for finding in driver.report.findings)
+    )
+
+
+def checked_options(options: dict[str, Any], tune: bool) -> Options:
+    """So that a mistake fails at once, and not at the first call."""
+    parsed = Options.parse({"target": "auto", **options})
+    if parsed.outputs is not None:
+        raise InputError("`outputs` is for a GraphDef; a function's outputs are what it returns")
+    if not isinstance(tune, bool):
+        raise InputError(f"tune is True or False, not {tune!r}")
+    select(parsed)
+    if parsed.target != "auto":
+        target = resolve_target(parsed.target)
+        if tune:
+            require_tunable(target)
+    return parsed
+
+
+def optimize(
+    function: Callable[..., Any] | None = None, /, *, tune: bool = False, **options: Any
+) -> Any:
     """Returns a `tf.function` that computes what `function` does, from a rewritten graph.
 
     Use it as `@optimize`, `@optimize(target="gpu")` or `optimize(tf.function(f))`. A plain Python
     function is wrapped in `tf.function` first. The result has a `report` of its latest trace.
+    With `tune`, several forms take turns on the first calls, and the fastest is kept.
     """
-    parsed = Options.parse({"target": "auto", **options})
-    if parsed.outputs is not None:
-        raise InputError("`outputs` is for a GraphDef; a function's outputs are what it returns")
-    select(parsed)  # So that a misspelt name fails here, not at the first call.
-    if parsed.target != "auto":
-        resolve_target(parsed.target)
+    parsed = checked_options(options, tune)
 
     def decorate(function: Callable[..., Any]) -> Any:
         if isinstance(function, _tf_private.ConcreteFunction):
@@ -101,7 +190,7 @@ def optimize(function: Callable[..., Any] | None = None, /, **options: Any) -> A
             raise TypeError(f"optimize takes a function, not {function!r}; options need keywords")
         stock = function if isinstance(function, _tf_private.Function) else tf.function(function)
         optimized = OptimizedFunction.like(stock)
-        optimized.configure(parsed, _Latest())
+        optimized.configure(parsed, Latest(), tune)
         return _tf_private.decorate_like(stock.python_function, optimized)
 
     return decorate if function is None else decorate(function)

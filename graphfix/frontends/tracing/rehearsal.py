@@ -19,8 +19,8 @@ from graphfix.engine.driver import Driver
 from graphfix.engine.options import Options
 from graphfix.errors import InputError
 from graphfix.frontends.tracing.concrete import read_concrete
-from graphfix.frontends.tracing.decorator import mean_row_length
 from graphfix.frontends.tracing.densification import stock_warning_withheld
+from graphfix.frontends.tracing.row_lengths import mean_row_length
 from graphfix.frontends.tracing.trace_hook import hooked
 from graphfix.ir.functions import LOOPS
 from graphfix.ir.graph import Module, Node

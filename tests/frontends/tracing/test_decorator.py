@@ -304,3 +304,20 @@ def test_the_garbage_collector_is_left_as_it_was(enabled):
     finally:
         gc.enable()
     assert "vectorise" in doubled.report.fired
+
+
+def test_a_first_trace_that_has_to_run_is_rewritten_too():
+    """TensorFlow cannot lift an initialiser that reads an argument, and runs the trace with it."""
+    state = []
+
+    @graphfix.optimize(target="gpu")
+    def step(lengths):
+        values = tf.ragged.range(lengths).flat_values
+        if not state:
+            state.append(tf.Variable(3 + values[2]))
+        return state[0].assign_add(tf.reduce_sum(values))
+
+    assert [step(tf.constant([3, 2])).numpy() for _ in range(2)] == [9, 13]
+    traces = step._list_all_concrete_functions()
+    assert len(traces) == 2
+    assert not any(op.type == "RaggedRange" for f in traces for op in f.graph.get_operations())

@@ -9,6 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 import graphfix
+from graphfix.engine.driver import Driver
 from tests.frontends import rows
 from tests.support.compare import assert_same
 
@@ -154,6 +155,27 @@ def test_a_subclass_that_makes_its_own_function():
     model = graphfix.optimize_model(Own(), target="gpu")
     assert list(model.predict(np.array([2, 1]), verbose=0)) == [0, 1, 0]
     assert model.graphfix_reports["predict"].fired == {"ragged_range"}
+
+
+@both
+def test_a_step_that_builds_the_optimizer_is_rewritten_once(framework, monkeypatch):
+    runs, run = [], Driver.run
+    monkeypatch.setattr(Driver, "run", lambda *args: runs.append(run(*args)))
+    model = graphfix.optimize_model(compiled(framework, gain_model(framework, rows.flat)))
+    model.fit(dataset().take(1), verbose=0)
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize(("target", "is_said"), [("auto", True), ("xla", False)])
+def test_the_report_says_that_a_lookup_layer_keeps_keras_from_xla(target, is_said):
+    lookup = keras.layers.IntegerLookup(vocabulary=[5, 7])
+    model = keras.Sequential(
+        [keras.Input([2], dtype="int64"), lookup, keras.layers.Embedding(3, 2)]
+    )
+    graphfix.optimize_model(model, target=target).predict(np.array([[7, 1]]), verbose=0)
+    report = model.graphfix_reports["predict"]
+    said = 'with the layer IntegerLookup, so XLA was not tried: pass target="xla"'
+    assert (said in str(report), "xla_regions" in report.fired) == (is_said, not is_said)
 
 
 def test_what_cannot_be_rewritten_is_said():
