@@ -573,8 +573,7 @@ class InterceptedFunction(polymorphic_function.Function):
         self._function_cache, self._reduce_retracing = _CacheOfOneType(), True
         self._function_cache.function_type = concrete.function_type
         args, kwargs = current_call.get()[1]
-        with stop_recording():  # An open tape would change how loops are traced.
-            return self.get_concrete_function(*args, **kwargs)
+        return self.get_concrete_function(*args, **kwargs)
 
     @property
     def function_spec(self) -> Any:

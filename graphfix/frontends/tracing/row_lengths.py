@@ -43,6 +43,8 @@ class RowSwitch:
         length = 0.0 if is_taped else mean_row_length(_tf_private.current_call.get()[1])
         if (length >= LONG_ROW) == (self._first.row_length >= LONG_ROW):
             return self._first.run(inputs)
+        if self._other is None and is_taped:  # An open tape would change how loops are traced.
+            return self._first.run(inputs)
         if self._other is None:
             with self._lock:
                 self._other = self._other or self._trace_other(function, length)

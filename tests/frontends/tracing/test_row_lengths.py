@@ -49,7 +49,7 @@ def test_the_first_batch_does_not_decide_for_the_others(ran, batches):
 def test_a_tape_gets_the_flat_form_since_it_would_fail_on_the_loop(first):
     gain = tf.Variable([1.0, 2.0, -1.0])
     _, ours = both(lambda batch: pooled(batch, lambda row: row * gain))
-    ours(first)
+    ours(first), ours(SHORT), ours(LONG)
     with tf.GradientTape(persistent=True) as tape:
         results = ours(LONG), tf.reduce_max(LONG * gain, 1)
     assert_same(*((result, tape.gradient(result, gain)) for result in results))
