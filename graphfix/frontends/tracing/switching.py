@@ -42,7 +42,14 @@ class Traced:
         return [(type(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
 
     def run(self, inputs: list[Any]) -> Any:
-        return _tf_private.call_flat(self.concrete, inputs, self.concrete.captured_inputs)
+        captures = self._fixed_captures or self.concrete.captured_inputs
+        return _tf_private.call_flat(self.concrete, inputs, captures)
+
+    @cached_property
+    def _fixed_captures(self) -> list[Any] | None:
+        """Listing those of a large model takes as long as a small step."""
+        is_fixed = not self.concrete.graph.deferred_external_captures
+        return self.concrete.captured_inputs if is_fixed else None
 
 
 class Retraceable(Protocol):

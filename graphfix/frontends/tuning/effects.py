@@ -20,6 +20,7 @@ _REPEATABLE = frozenset(
     """Assert CheckNumerics CheckNumericsV2 DisableCopyOnRead Empty LookupTableExportV2
     LookupTableFindV2 LookupTableSizeV2 ReadFile Timestamp VarIsInitializedOp""".split()
 )
+_UPDATES = ("Assign", "Resource", "Rng", "Stateful")  # A table's handle may look like a variable's.
 _FETCHES = ("IteratorGetNext", "IteratorGetNextAsOptional")
 
 
@@ -58,7 +59,9 @@ def effects_of(module: Module, stepped: range = range(0)) -> Effects:
             if is_known and node.op in _FETCHES:
                 fetches.append((top, effect, places[0]))
             elif (
-                is_known and "Iterator" not in node.op and all(map(_holds_variable, held.values()))
+                is_known
+                and node.op.startswith(_UPDATES)
+                and all(map(_holds_variable, held.values()))
             ):
                 specs = {place: variable_spec(handle) for place, handle in held.items()}
                 found.variables |= {place: spec.dtype for place, spec in specs.items() if spec}

@@ -141,6 +141,24 @@ def test_a_form_is_not_tried_if_such_an_effect_has_to_come_first(monkeypatch):
     assert "QueueDequeueV2 would run before XLA has compiled" in dropped(tuned)["xla"]
 
 
+def test_a_table_gets_each_insert_once(monkeypatch):
+    turns = rig(monkeypatch)
+
+    def build():
+        table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+        key = tf.constant(1, tf.int64)
+
+        def step():
+            value = tf.square(tf.sqrt(table.lookup(key))) + 1
+            table.insert(key, value)
+            return value
+
+        return tf.function(step)
+
+    assert_same_calls(*pair(build))
+    assert "xla" in turns
+
+
 def test_bad_input_fails_as_ever_and_costs_no_form_its_place(monkeypatch):
     rig(monkeypatch, xla=1.0)
     count = tf.Variable(0.0)
@@ -161,6 +179,15 @@ def seeded():
     return tf.function(lambda x: x + tf.random.uniform([], seed=1))
 
 
+def with_its_own_queue():
+    def step(x):
+        queue = tf.raw_ops.FIFOQueueV2(component_types=[tf.float32])
+        tf.raw_ops.QueueEnqueueV2(handle=queue, components=[x])
+        return tf.raw_ops.QueueSizeV2(handle=queue)
+
+    return tf.function(step)
+
+
 def drawing_in_python():
     numbers = itertools.count()
     return tf.function(lambda x: x + next(numbers))
@@ -178,6 +205,7 @@ def counting_in_a_callback():
     ("build", "options", "reason"),
     [
         (seeded, {}, "RandomUniform has a seed"),
+        (with_its_own_queue, {}, "FIFOQueueV2 may have a state of its own"),
         (drawing_in_python, {}, "its Python code gives another graph"),
         (counting_in_a_callback, {}, "PyFunc may have a state of its own"),
         (lambda: tf.function(tf.sin), {"deterministic": True}, "under determinism"),
