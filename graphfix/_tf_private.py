@@ -77,7 +77,7 @@ NEEDED = {
     device_util: "current",
     fingerprint_pb2: "FingerprintDef",
     func_graph: "FuncGraph._weak_variables FuncGraph.function_captures",
-    function_cache: "FunctionCache.add FunctionCache.generalize",
+    function_cache: "FunctionCache.add FunctionCache.generalize FunctionContext.scope_type",
     function_def_to_graph: "function_def_to_graph",
     function_pb2: "FunctionDef",
     function_type_utils: "derive_from_graph FunctionSpec._jit_compile",
@@ -538,7 +538,7 @@ class InterceptedFunction(polymorphic_function.Function):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._function_cache = _FinishingCache()
-        self._unfinished: Any = None
+        self.unfinished: Any = None
 
     @classmethod
     def like(cls, function: Any, python_function: Any = None) -> Any:
@@ -601,19 +601,19 @@ class InterceptedFunction(polymorphic_function.Function):
             return owner.trace(converted, *args, **kwargs)
 
         options.python_function = tf_decorator.make_decorator(converted, traced)
-        self._function_cache.finish = lambda *trace: owner._finish_if_it_runs(*trace)
+        self._function_cache.finish = lambda *trace: owner.finish_if_it_runs(*trace)
         return options
 
-    def _finish_if_it_runs(self, concrete: Any, context: Any) -> None:
+    def finish_if_it_runs(self, concrete: Any, context: Any) -> None:
         """A trace that creates variables is followed by one that does not, and that one is run."""
         is_first = context.scope_type == tracing_compilation.ScopeType.VARIABLE_CREATION
         if is_first and self._created_variables:
-            self._unfinished = concrete
+            self.unfinished = concrete
         else:
             self.finish(concrete)
 
     def _initialize_uninitialized_variables(self, initializers: Any) -> Any:
-        first, self._unfinished = self._unfinished, None
+        first, self.unfinished = self.unfinished, None
         try:
             return super()._initialize_uninitialized_variables(initializers)
         except Exception:
@@ -650,7 +650,7 @@ def is_compiled(function: Any) -> bool:
 
 def layers_of(model: Any) -> list[Any]:
     """A Keras model's layers at any depth. Keras has no public way to those inside a layer."""
-    return list(model._flatten_layers())
+    return list(getattr(model, "_flatten_layers", lambda: model.layers)())
 
 
 def decorate_like(python_function: Any, function: Any) -> Any:

@@ -21,7 +21,7 @@ def encode(report: Findings) -> dict[str, Any]:
         "applied": report.applied,
         "findings": [dataclasses.asdict(finding) for finding in report.findings],
         "notes": report.notes,
-        "tuning": report.tuning and dataclasses.asdict(report.tuning),
+        **({"tuning": dataclasses.asdict(report.tuning)} if report.tuning else {}),
     }
 
 
@@ -34,7 +34,7 @@ def decode(text: str | bytes) -> dict[str, Any]:
             "applied": field(data, "applied", bool),
             "findings": [_finding(entry) for entry in field(data, "findings", list)],
             "notes": list(strings(data, "notes")),
-            "tuning": None if data.get("tuning") is None else _tuning(data["tuning"]),
+            "tuning": _tuning(data["tuning"]) if "tuning" in data else None,
         }
     except ValueError as error:
         raise InputError(f"not a graphfix report: {error}") from error

@@ -15,6 +15,7 @@ import graphfix
 from graphfix.report.findings import Action, Finding, Severity
 from graphfix.report.report import Report
 from graphfix.report.terminal import SCREEN_LINES
+from graphfix.report.tuning import Tuning
 
 ROOT = Path(__file__).parents[2]
 SCHEMA = json.loads((ROOT / "graphfix/report/report.schema.json").read_text())
@@ -205,7 +206,7 @@ def test_fields_of_a_later_release_are_ignored():
 
 
 def test_the_schema_describes_all_that_is_written(large):
-    written = json.loads(large.to_json())
+    written = json.loads(dataclasses.replace(large, tuning=Tuning()).to_json())
     jsonschema.validate(written, SCHEMA)
     jsonschema.validate(json.loads(VERSION_1), SCHEMA)
     described = SCHEMA["$defs"]["finding"]["properties"]

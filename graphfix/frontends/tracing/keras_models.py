@@ -124,7 +124,7 @@ class _StepMaker:
         """None where tf_keras changes the number from another thread."""
         if getattr(self._model, "autotune_steps_per_execution", False):
             return None
-        return lambda: int(self._model.steps_per_execution or 1)
+        return lambda: int(tf.convert_to_tensor(self._model.steps_per_execution))
 
     def _optimized(self, stock: Any, is_own: bool = False) -> Any:
         step = _Step.like(stock)

@@ -148,9 +148,9 @@ class Turns:
         except tf.errors.ResourceExhaustedError:
             self._refuse("there is no memory for a copy of the variables that it updates")
             return self._first.run(inputs)
-        steps = function.steps_per_call() if function.steps_per_call else 1
+        steps = function.steps_per_call or (lambda: 1)
         batches = {
-            id(tensors[place]): Batches(tensors[place], fetch, fetch.count or steps)
+            id(tensors[place]): Batches(tensors[place], fetch, fetch.count or steps())
             for place, fetch in effects.iterators.items()
         }
 

@@ -327,6 +327,17 @@ def test_fit_is_tuned_and_sees_each_batch_once(monkeypatch, framework, jit_compi
     assert {"rewrite", "xla"} <= set(turns)
 
 
+def test_a_model_under_a_strategy_predicts_each_batch_once(monkeypatch):
+    rig(monkeypatch)
+    with tf.distribute.MirroredStrategy(["/CPU:0"]).scope():
+        model = tf_keras.Sequential([tf_keras.Input([1]), tf_keras.layers.Activation("tanh")])
+        model.compile(steps_per_execution=2, jit_compile=False)
+    x = np.linspace(0, 1, 20, dtype="float32")[:, None]
+    graphfix.optimize_model(model, target="cpu", tune=True)
+    assert_same(model.predict(x, batch_size=1, verbose=0), np.tanh(x))
+    assert model.graphfix_reports["predict"].tuning.winner == "rewrite"
+
+
 def test_tune_is_refused_where_it_cannot_work():
     with pytest.raises(graphfix.InputError, match="tuning needs real calls"):
         graphfix.check(tf.sin, inputs=X, tune=True)
