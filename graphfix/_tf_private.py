@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -77,7 +77,7 @@ NEEDED = {
     device_util: "current",
     fingerprint_pb2: "FingerprintDef",
     func_graph: "FuncGraph._weak_variables FuncGraph.function_captures",
-    function_cache: "FunctionCache.add FunctionCache.generalize FunctionContext.scope_type",
+    function_cache: "FunctionCache.add FunctionCache.generalize FunctionCache.lookup FunctionContext.scope_type",
     function_def_to_graph: "function_def_to_graph",
     function_pb2: "FunctionDef",
     function_type_utils: "derive_from_graph FunctionSpec._jit_compile",
@@ -391,11 +391,6 @@ def _slices_at_a_computed_place(graph: tf.Graph) -> bool:
     return any(tf.get_static_value(op.inputs[1]) is None for op in slices)
 
 
-def in_compiled_trace() -> bool:
-    """Whether XLA compiles the function being traced, or one around it. Each has its own traces."""
-    return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
-
-
 def asks_for_xla(attrs: Mapping[str, Any]) -> bool:
     """Whether a function with these attributes is compiled, as under `jit_compile=True`."""
     return "_XlaMustCompile" in attrs and bool(attrs["_XlaMustCompile"].b)
@@ -509,15 +504,49 @@ def divert(concrete: Any, function: Any, run: Callable[[Any, list[Any]], Any]) -
 current_call: ContextVar[tuple[Any, Any]] = ContextVar("graphfix_call", default=(None, ((), {})))
 
 
+class Caller(NamedTuple):
+    """What a rewrite has to know of a call, though TensorFlow would use one trace for all."""
+
+    compiles: bool = False  # XLA compiles the function that makes it.
+    has_tape: bool = False  # It is recorded, and the function has `jit_compile=True`.
+
+
+_latest_caller: ContextVar[tuple[Any, Caller]] = ContextVar("graphfix_caller")
+
+
+def _in_xla_context() -> bool:
+    graph = None if context.executing_eagerly() else tf.compat.v1.get_default_graph()
+    return bool(graph and control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+def has_loops(concrete: Any) -> bool:
+    functions = [atomic_of(concrete), *library_of(concrete.graph).values()]
+    ops = (node.op for function in functions for node in function.cached_definition.node_def)
+    return not {"While", "StatelessWhile"}.isdisjoint(ops)
+
+
 class _FinishingCache(function_cache.FunctionCache):
-    """Hands each new trace to a callback before it is first called."""
+    """Hands each new trace to a callback before it is first called, and files it by its caller."""
 
     finish: Callable[[Any, Any], None] | None = None
+    caller: Callable[[], Caller] = Caller
 
     def add(self, fn: Any, context: Any = None) -> None:
         if self.finish is not None:
             self.finish(fn, context)
-        super().add(fn, context)
+        fn._graphfix_has_loops = has_loops(fn)
+        super().add(fn, (context, self.caller()))
+
+    def lookup(self, function_type: Any, context: Any = None) -> Any:
+        caller = self.caller()
+        found = super().lookup(function_type, (context, caller))
+        if found is not None:
+            return found
+        found = super().lookup(function_type, (context, caller._replace(has_tape=not caller[1])))
+        return None if found is None or found._graphfix_has_loops else found  # A tape is no matter.
+
+    def generalize(self, context: Any, function_type: Any) -> Any:
+        return super().generalize((context, self.caller()), function_type)
 
 
 class _CacheOfOneType(_FinishingCache):
@@ -602,6 +631,7 @@ class InterceptedFunction(polymorphic_function.Function):
 
         options.python_function = tf_decorator.make_decorator(converted, traced)
         self._function_cache.finish = lambda *trace: owner.finish_if_it_runs(*trace)
+        self._function_cache.caller = lambda: owner.caller()
         return options
 
     def finish_if_it_runs(self, concrete: Any, context: Any) -> None:
@@ -620,6 +650,20 @@ class InterceptedFunction(polymorphic_function.Function):
             if first is not None:  # TensorFlow falls back on running it.
                 self.finish(first)
             raise
+
+    def caller(self) -> Caller:
+        called, caller = _latest_caller.get((None, Caller()))
+        return caller if called is self else Caller(_in_xla_context())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # From here on, `jit_compile=True` makes it look as if the caller were compiled.
+        token = _latest_caller.set(
+            (self, Caller(_in_xla_context(), self.compiles and is_recording()))
+        )
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            _latest_caller.reset(token)
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         token = current_call.set((self, (args, kwargs)))

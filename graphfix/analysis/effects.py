@@ -8,11 +8,14 @@ from graphfix.ir.graph import Node
 from graphfix.ops.record import Family
 from graphfix.ops.table import facts
 
+CACHE = "_graphfix_cache"  # On a stateful op whose state changes no result, only the speed.
+
 
 def changes_state(node: Node) -> bool:
     """An effect other than drawing random numbers, whose order nobody can see."""
     is_sampler = node.op.startswith("Random") and "Queue" not in node.op
-    return node.has_effect and not is_sampler and facts(node.op).family is not Family.RANDOM
+    is_unseen = is_sampler or facts(node.op).family is Family.RANDOM or node.has_attr(CACHE)
+    return node.has_effect and not is_unseen
 
 
 def nodes_within(node: Node) -> list[Node]:

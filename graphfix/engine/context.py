@@ -76,6 +76,7 @@ class Context:
         # The mean length of the ragged rows in the call that caused the trace, or 0 if unknown.
         self.row_length = 0.0
         self.in_compiled_trace = False  # Whether XLA compiles a caller that graphfix does not see.
+        self.under_tape = False  # Whether a tape outside will differentiate this compiled function.
         # Applies the rules to these functions ahead of their turn, and says whether any fired.
         self.lower: Callable[[Sequence[Graph]], bool] = lambda graphs: False
         self.acting = ""  # The name of the rule or pass at work.

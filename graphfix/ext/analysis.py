@@ -2,7 +2,7 @@
 
 from graphfix.analysis.boundaries import crossings, is_call
 from graphfix.analysis.captures import captured_device
-from graphfix.analysis.effects import changes_state, effects_within, is_check, nodes_within
+from graphfix.analysis.effects import CACHE, changes_state, effects_within, is_check, nodes_within
 from graphfix.analysis.housekeeping import housekeeping
 from graphfix.analysis.provenance import frames_of, source_line, users_node
 from graphfix.analysis.reachability import (

@@ -11,7 +11,7 @@ import tensorflow as tf
 from graphfix.ext import Declined, Node, Value, require
 from graphfix.ext.analysis import live_nodes, topological
 from graphfix.ext.ops import facts
-from graphfix.ext.sizes import constant_of, variable_spec
+from graphfix.ext.sizes import LONG_ROW, constant_of, variable_spec
 
 from ..common.gradients import dense_gradient, is_differentiable, tie
 from ..common.partitions import with_rank
@@ -24,8 +24,6 @@ from .lifting.values import Encoded, Lifted, Same, Sizes, materialised
 from .recognise import MapLoop, through_identities
 from .totals import is_summed_product, sum_over_rows
 
-# From here on, finding each value's row costs a CPU more than a step of the loop does.
-_LONG_ROW = 2048
 _READS_WITH_DENSE_GRADIENT = ("ReadVariableOp", "ResourceGatherNd")
 
 _Results = tuple[dict[int, list[tf.Tensor]], list[tf.Tensor]]  # Each list's parts, and each sum.
@@ -169,7 +167,7 @@ class FlatMap:
             raise Declined("it does not walk over the rows of any tensor")
         if self._loop.totals and not rows.reads_ragged_rows:
             raise Declined("it adds up dense parts one at a time, which keeps its memory low")
-        if self._row_length >= _LONG_ROW and rows.reads_ragged_rows and rows.indexes_values:
+        if self._row_length >= LONG_ROW and rows.reads_ragged_rows and rows.indexes_values:
             raise Declined(
                 f"the batch that it was traced for has {self._row_length:.0f} values in a row, "
                 "and on a CPU a loop over rows that long is faster"

@@ -81,7 +81,9 @@ def _flatten(context: Context, node: Node, singly: bool = False) -> None:
         cancel_round_trips(context, function)
     budget = context.options.memory_budget * 2**20 / STEPS_AT_ONCE
     detours = Detours(budget, node.callee("body") if singly else None)
-    policy = Policy(detour=detours if _may_vary_in_size(context, node) else None)
+    may_vary = _may_vary_in_size(context, node)
+    policy = Policy(detour=detours if may_vary else None)
+    policy.uses_host_ops = may_vary and context.target.is_host
     flat = FlatMap(loop, context.row_length if context.target.is_host else 0, policy)
     if singly and context.target.compiles and not flat.has_variants:
         raise Declined("XLA may compile the loop whole, and no loop of varying pieces")

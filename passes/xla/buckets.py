@@ -8,13 +8,20 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from graphfix.ext import Context, Declined, Node, Value, replace
-from graphfix.ext.analysis import changes_state, is_check, live_nodes, reachable_graphs, topological
-from graphfix.ext.building import allocated_sizes
+from graphfix.ext.analysis import (
+    CACHE,
+    changes_state,
+    is_check,
+    live_nodes,
+    reachable_graphs,
+    topological,
+)
+from graphfix.ext.building import allocated_sizes, is_saving, tagging
 from graphfix.ext.gradients import GradientFlow
 from graphfix.ext.ir import CASES
 from graphfix.ext.sizes import FOLDED_TYPES, FOLDS, shape_of
 
-from ..common.compile_time import constant_slots, folds, is_small, sources_of
+from ..common.compile_time import UNCOMPILED, constant_slots, folds, is_small, sources_of
 from ..masked.costs import Costs
 from ..masked.interpreter import MEASURES, Tracer, sizing_of, suits_host
 from ..masked.operands import Operand
@@ -23,16 +30,32 @@ from ..masked.sizes import HOST, INSIDE, TrueSizes
 from .layouts import chosen_layout
 from .outline import outline
 
+_RATIO, _FINE_RATIO = 2.0, 1.25
 
-class Bucketing(NamedTuple):
-    ratio: float = 2.0  # Between the rungs of a ladder, on which each size finds its own bucket.
+
+class _Bucketing(NamedTuple):
+    ratio: float = _RATIO  # Between the rungs of a ladder, on which each size finds its own bucket.
     remembers: bool = False  # The buckets are chosen together instead: see `layouts.py`.
     starts_exact: bool = False  # The first batch is not padded, in case its sizes never vary.
 
 
-def pad_region(context: Context, call: Node, bucketing: Bucketing) -> Node:
+def _bucketing(context: Context, ragged: bool, in_loop: bool) -> _Bucketing:
+    if context.options.buckets is not True:
+        return _Bucketing(context.options.buckets)
+    # The steps of a loop differ more than batches do, and compiled code remembers nothing.
+    if in_loop or context.in_compiled_trace:
+        return _Bucketing()
+    if not ragged and (is_saving() or context.module.producer is not None):
+        return _Bucketing(_FINE_RATIO)  # Whoever loads it may still compile it into a caller.
+    return _Bucketing(remembers=True, starts_exact=not ragged)
+
+
+def pad_region(context: Context, call: Node, ragged: bool = False, in_loop: bool = False) -> Node:
     """Replaces the call of a region, and returns the new call. Declines if it cannot."""
-    region, (ratio, remembers, starts_exact) = call.callee("f"), bucketing
+    region, (ratio, remembers, starts_exact) = (
+        call.callee("f"),
+        _bucketing(context, ragged, in_loop),
+    )
     if _has_pruned_case(call):
         raise Declined("sizes choose the branch of a switch_case, and the others may not fit them")
     upstream = _size_arithmetic(call)
@@ -102,7 +125,7 @@ def _remember_layouts(context: Context, call: Node, sizes: TrueSizes, ladder: li
     families = [numbers.setdefault(id(size.family), len(numbers)) for size in sizes.bucketed]
 
     def code(*true: tf.Tensor) -> list[tf.Tensor]:
-        with tf.device(HOST):
+        with tf.device(HOST), tagging(CACHE), tagging(UNCOMPILED):
             layout, is_exact = chosen_layout(tf.stack(true), families, costs, starts_exact)
             buckets = tf.unstack(tf.cast(layout, tf.int32))
             return [*buckets, tf.zeros([tf.cast(is_exact, tf.int32)], tf.bool)][: len(replaced)]

@@ -119,7 +119,10 @@ class Legality:
             return _harmless(
                 "varying-shape", f"{node.op} has sizes that vary, and {self._barred[node.op]}"
             )
-        if found is None and not asked and differentiated and node.op in _UNCOMPILED_GRADIENT:
+        is_taped = not asked or (
+            self._context.under_tape and node.op in LOOPS and not self._as_stock
+        )
+        if found is None and is_taped and differentiated and node.op in _UNCOMPILED_GRADIENT:
             return _harmless("gradient", f"a tape could not differentiate {node.op} in a region")
         if found is None and not asked and node.op in LOOPS and _carries_unknown_shape(node):
             return _harmless("varying-shape", f"the shape of a result of {node.op} may vary")

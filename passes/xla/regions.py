@@ -16,7 +16,6 @@ from graphfix.ext.analysis import (
     reachable_graphs,
     users_node,
 )
-from graphfix.ext.building import is_saving
 from graphfix.ext.gradients import is_float, is_gradient
 from graphfix.ext.ir import ARG, CALLS, CASES, CONDS, LOOPS
 from graphfix.ext.sizes import constant_of, settle_shapes, shape_of
@@ -27,7 +26,7 @@ from ..masked.interpreter import sizing_of
 from ..masked.rules import is_product
 from ..workarounds.cond_shapes import restate_shapes
 from . import findings
-from .buckets import Bucketing, pad_region
+from .buckets import pad_region
 from .devices import Devices
 from .inlining import inline_calls
 from .legality import Legality, has_open_sizes
@@ -36,7 +35,6 @@ from .schedule import Schedule, computes
 
 _RAGGED_FAMILIES = ("Ragged", "Segment", "Sparse")
 _FEW_OPS = 48
-_FINE_RATIO = 1.25
 _BUCKETS_OFF = "buckets are turned off"
 _CALLED_BY_XLA = "another compiled function calls it"
 # A cond or loop that was traced for XLA lacks this, and then runs all of its body on one device.
@@ -261,7 +259,7 @@ class _Placer:
         if self._pads(task):
             with context.attempt(call) as attempt:
                 findings.report_padded(context, call)
-                padded = pad_region(context, call, self._bucketing(task))
+                padded = pad_region(context, call, task.ragged, task.in_loop)
             if attempt.failure is None:
                 return padded
             unpadded = attempt.failure
@@ -271,17 +269,6 @@ class _Placer:
         if _has_unknown_sizes(region):
             findings.report_per_shape(context, call, unpadded)
         return call
-
-    def _bucketing(self, task: _Task) -> Bucketing:
-        context, option = self._context, self._context.options.buckets
-        if option is not True:
-            return Bucketing(option)
-        # The steps of a loop differ more than batches do, and compiled code remembers nothing.
-        if task.in_loop or context.in_compiled_trace:
-            return Bucketing()
-        if not task.ragged and (is_saving() or context.module.producer is not None):
-            return Bucketing(_FINE_RATIO)  # Whoever loads it may still compile it into a caller.
-        return Bucketing(remembers=True, starts_exact=not task.ragged)
 
     def _descend(self, graph: Graph, task: _Task) -> None:
         """Passes the task on to the functions that `graph` still calls outside XLA."""

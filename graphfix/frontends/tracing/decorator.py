@@ -77,7 +77,10 @@ class OptimizedFunction(_tf_private.InterceptedFunction):
     def trace(self, python_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         driver = Driver(self._graphfix_options, self.compiles)
         driver.row_length = self.row_length()
-        driver.in_compiled_trace = _tf_private.in_compiled_trace()
+        caller = self.caller()
+        stays_compiled = self.compiles and not driver.target.compiles
+        driver.in_compiled_trace = caller.compiles or stays_compiled
+        driver.under_tape = caller.has_tape and not caller.compiles
         _drivers[tf.compat.v1.get_default_graph()] = driver
         with hooked(driver), stock_warning_withheld(driver.selection.passes):
             return python_function(*args, **kwargs)
@@ -130,6 +133,9 @@ class Twin(OptimizedFunction):
 
     def row_length(self) -> float:
         return self.length
+
+    def caller(self) -> _tf_private.Caller:
+        return _tf_private.Caller()  # It serves eager calls that no tape records.
 
     def trace(self, python_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_stock:

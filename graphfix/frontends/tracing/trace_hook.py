@@ -21,7 +21,7 @@ from graphfix.frontends.patching import Place, patched
 from graphfix.frontends.tracing.concrete import SUPERSEDED, transformed
 from graphfix.frontends.tracing.live_ops import rewrite_region, variant_ancestry
 from graphfix.ir import ops
-from graphfix.ir.functions import CASES, CONDS, LOOPS
+from graphfix.ir.functions import CASES, CONDS
 
 
 class _Trace:
@@ -151,16 +151,11 @@ def _define_function(
     # A cached trace, or one that calls a loaded function, has loops that the hook has not seen.
     if concrete not in trace.rewritten_callees:
         passes = partial(trace.driver.run_tracing_passes, on_one_loop=False)
-        rewritten = transformed(concrete, passes) if _has_loops(concrete) else concrete
+        rewritten = transformed(concrete, passes) if _tf_private.has_loops(concrete) else concrete
         trace.rewritten_callees[concrete] = rewritten
     # The function that calls a changed one has changed too.
     trace.rewrites += trace.rewritten_callees[concrete] is not concrete
     return trace.rewritten_callees[concrete]
-
-
-def _has_loops(concrete: Any) -> bool:
-    functions = [_tf_private.atomic_of(concrete), *_tf_private.library_of(concrete.graph).values()]
-    return any(node.op in LOOPS for f in functions for node in f.cached_definition.node_def)
 
 
 @contextmanager

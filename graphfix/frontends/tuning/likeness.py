@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 
+from graphfix.analysis.effects import CACHE
 from graphfix.analysis.reachability import called_graphs, live_nodes, reachable_graphs
 from graphfix.ir.graph import Graph, Module, Node
 
@@ -48,8 +49,8 @@ def bond(module: Module) -> str | None:
 
 def _keeps_state(node: Node) -> bool:
     """In its kernel or in a Python closure, of which each trace has its own."""
-    if "PyFunc" in node.op:
-        return True
+    if "PyFunc" in node.op or node.has_attr(CACHE):
+        return "PyFunc" in node.op
     if node.op.startswith(_RANDOM_DATASETS) or node.op.endswith("UnigramCandidateSampler"):
         return node.op != "FixedUnigramCandidateSampler"
     return node.stateful and (node.attr("shared_name", None) == "" or node.attr("first_n", 0) > 0)

@@ -140,7 +140,12 @@ class Layout:
             return joined.counting_from(starts)
         lines, columns = axes  # Line by line, since each is followed by its own padding.
         steps = lines.positions * lines.spread(tf.gather(widths[1], self._places))
-        cells = Partition(Rows(lines.total), lines.spread(columns.lengths), joined.total, 0)
+        cells = Partition(
+            Rows(lines.total, policy=self._rows.policy),
+            lines.spread(columns.lengths),
+            joined.total,
+            0,
+        )
         return cells.counting_from(lines.spread(starts) + steps)
 
 

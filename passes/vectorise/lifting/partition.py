@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import tensorflow as tf
 
 from graphfix.ext import Graph, Node, require
-from graphfix.ext.building import current_target, tagged
+from graphfix.ext.building import tagged
 
 from ...common.partitions import SORTED, row_ids, row_lengths, splits_from_lengths
 
@@ -27,6 +27,7 @@ class Policy:
     detour: Callable[..., list[Node]] | None = None
     # For a padded block, whose memory is bounded already and whose sizes need no stretching.
     is_block: bool = False
+    uses_host_ops: bool = False  # It runs on a CPU, and XLA will not compile it.
 
 
 class Rows:
@@ -151,7 +152,7 @@ class Partition:
         self.rows.indexes_values = True
         if self.uniform is not None:
             return self.flat_indices // tf.maximum(wide(self.uniform), 1)
-        if not current_target().is_host:
+        if not self.rows.policy.uses_host_ops:
             return row_ids(self.splits, self.total)
         # Each row counts up from its number times 2**32, which is 3 times as fast as a running sum.
         marked = self.counting_from(self.rows.counter.lengths * 2**32)
@@ -164,13 +165,13 @@ class Partition:
     @cached_property
     def positions(self) -> tf.Tensor:
         """The place of each flat value in its row."""
-        if not current_target().is_host:
+        if not self.rows.policy.uses_host_ops:
             return self.flat_indices - self.spread(self.starts)
         return self.counting_from(tf.zeros_like(self.lengths))
 
     def counting_from(self, firsts: tf.Tensor) -> tf.Tensor:
         """Firsts [7, 0] and lengths [3, 2] give [7, 8, 9, 0, 1]."""
-        if not current_target().is_host:
+        if not self.rows.policy.uses_host_ops:
             return self.flat_indices + self.spread(firsts - self.starts)
         self.rows.indexes_values = True
         ends, step = firsts + row_lengths(self.splits), tf.ones([], tf.int64)

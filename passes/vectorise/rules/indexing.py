@@ -193,7 +193,7 @@ def _where(call: Call) -> Result:
     mask = flat(call.rows, mask)
     found = tf.where(mask.tensor)
     places = found[:, 0]
-    if current_target().is_host:  # One search for each row, and no pass over the values.
+    if call.rows.policy.uses_host_ops:  # One search for each row, and no pass over the values.
         splits = tf.raw_ops.LowerBound(
             sorted_inputs=places[None], values=mask.partition.splits[None], out_type=tf.int64
         )

@@ -443,3 +443,41 @@ def test_a_reshape_of_nothing_resolves_its_open_size_as_stock_does():
     for shape in ([2, 3, 2], [0, 3, 2], [3, 0, 2], [0, 0, 2]):
         assert_same(optimized(tf.ones(shape)), stock(tf.ones(shape)))
     assert "xla_regions" in optimized.report.fired
+
+
+@pytest.mark.parametrize("in_a_function", [False, True])
+def test_an_outer_tape_gets_a_trace_with_the_loop_outside(in_a_function):
+    stock, optimized = pair(recurrence, [ROWS])
+    assert_same(optimized(X), stock(X))
+    assert not found(optimized, "gradient")
+    taped = with_gradients(optimized)
+    assert_same((tf.function(taped) if in_a_function else taped)(X), with_gradients(stock)(X))
+    assert found(optimized, "gradient")
+
+
+def test_a_function_without_loops_has_one_trace_with_and_without_a_tape():
+    _, optimized = pair(tf.sin, [ROWS])
+    assert_same(optimized(X), with_gradients(optimized)(X)[0])
+    assert optimized.experimental_get_tracing_count() == 1
+
+
+def test_a_padded_function_can_be_compiled_into_its_caller(tmp_path):
+    model = tf.Module()
+    stock, model.step = pair(lambda x: tf.nn.softmax(x, 0), [ROWS])
+    assert_same(model.step(X), stock(X))
+    tf.saved_model.save(model, str(tmp_path))
+    for step in (model.step, tf.saved_model.load(str(tmp_path)).step):
+        assert_same(tf.function(lambda x, step=step: step(x), jit_compile=True)(X), stock(X))
+
+
+def test_a_called_function_with_jit_compile_runs_its_rows_in_groups():
+    def pairs(batch):
+        def body(x):
+            return tf.reduce_sum(tf.tanh(x @ tf.transpose(x)))
+
+        return tf.map_fn(body, batch, fn_output_signature=tf.float32)
+
+    stock, optimized = pair(pairs)
+    batch = tf.RaggedTensor.from_row_lengths(X, [2, 3])
+    assert_same(optimized(batch), stock(batch))
+    assert [finding.action.value for finding in found(optimized, "row-loop")] == ["rewritten"]
