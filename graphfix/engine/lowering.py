@@ -22,6 +22,7 @@ from graphfix.errors import Declined
 from graphfix.ir import ops
 from graphfix.ir.graph import Graph, Node
 from graphfix.report.findings import Action, Severity
+from graphfix.targets.converter import FAULT, UNTRIED
 from graphfix.targets.target import Obstacle
 
 _MAX_CHAIN = 8
@@ -65,6 +66,8 @@ class Lowering:
             return []
         obstacle = context.obstacle(node)
         for rule in self._rules.get(node.op, ()):
+            if rule.for_converters and not context.target.converts:
+                continue
             if not _applies(rule, obstacle, chain):
                 continue
             acting, context.acting = context.acting, rule.name
@@ -107,10 +110,12 @@ class Lowering:
     def _lower_emitted(self, node: Node, chain: tuple[Rule, ...]) -> list[str]:
         dropped = self._lower(node, chain)
         obstacle = self._context.obstacle(node) if dropped is None else None
-        if obstacle is not None and (obstacle.numeric or obstacle.code == "missing-op"):
+        if obstacle is None or obstacle.code == FAULT:
+            return dropped or []
+        if obstacle.numeric or obstacle.code == "missing-op":
             declines = self._context.declines.pop(node, [])
             raise Declined("; ".join([f"it needs {node.op}, and {obstacle.reason}", *declines]))
-        return dropped or []
+        return []
 
     def _fragment(self, rule: Rule, node: Node) -> Fragment:
         attrs = tuple(
@@ -143,6 +148,8 @@ class Lowering:
 def _applies(rule: Rule, obstacle: Obstacle | None, chain: tuple[Rule, ...]) -> bool:
     if obstacle is None:
         return rule.always and rule not in chain
+    if obstacle.code == FAULT:
+        return (rule.for_converters or rule.always) and rule not in chain
     # No lowering helps an op on strings, but the user's own rule may know better.
     return obstacle.numeric or obstacle.code == "unknown-op" or rule.name in user_rules
 
@@ -150,6 +157,8 @@ def _applies(rule: Rule, obstacle: Obstacle | None, chain: tuple[Rule, ...]) -> 
 def _complaint(node: Node, obstacle: Obstacle | None) -> tuple[Severity, str, str]:
     if obstacle is None:
         return Severity.SLOW, "slow-op", f"{node.op} has a faster form"
+    if obstacle.code in (FAULT, UNTRIED):
+        return Severity.HARMLESS, obstacle.code, obstacle.reason
     return Severity.CRASH if obstacle.crashes else Severity.HOST, obstacle.code, obstacle.reason
 
 

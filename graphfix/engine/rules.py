@@ -44,6 +44,7 @@ class Rule:
     function: Callable[..., Any]
     always: bool = False
     limits: str = ""
+    for_converters: bool = False  # It builds from the few ops that a converter has.
 
     @property
     def summary(self) -> str:

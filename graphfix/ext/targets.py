@@ -1,5 +1,6 @@
 """What a target runs, and how its kernels differ from the CPU's."""
 
+from graphfix.targets.converter import FAULT, GUARDED, UNTRIED
 from graphfix.targets.memory import in_host_memory
 from graphfix.targets.quirks import Quirk
 from graphfix.targets.target import Fallback, Obstacle, Target

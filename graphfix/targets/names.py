@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from graphfix import _tf_private
 from graphfix.errors import InputError
+from graphfix.targets.converter import ConverterTarget, converter_names
 from graphfix.targets.gpu import InstalledGpu
 from graphfix.targets.profile import read_profile, shipped_profile, shipped_profiles
 from graphfix.targets.target import KernelTarget, Target
@@ -37,9 +38,11 @@ def _named(name: str, jit_compile: bool) -> Target:
         return XlaTarget()
     if name == "tpu":
         return TpuTarget()
+    if name in converter_names():
+        return ConverterTarget(name)
     if name in shipped_profiles():
         return KernelTarget(name, "gpu", shipped_profile(name))
     if Path(name).is_file():
         return KernelTarget(Path(name).stem, "gpu", read_profile(Path(name)))
-    known = ", ".join(["cpu", "gpu", "xla", "tpu", *shipped_profiles()])
+    known = ", ".join(["cpu", "gpu", "xla", "tpu", *converter_names(), *shipped_profiles()])
     raise InputError(f"unknown target {name!r}: use one of {known}, or a profile file")

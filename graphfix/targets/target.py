@@ -36,6 +36,7 @@ class Fallback(enum.Enum):
     PINNING = enum.auto()  # By its device.
     AROUND_REGIONS = enum.auto()  # By staying out of the compiled functions.
     HOST_BLOCKS = enum.auto()  # By a mark, in the middle of a compiled cluster.
+    REFUSAL = enum.auto()  # It does not: the model fails to convert.
 
 
 class Target:
@@ -46,7 +47,7 @@ class Target:
 
     def __init__(self, name: str, kind: str, notes: Iterable[str] = ()) -> None:
         self.name = name
-        self.kind = kind  # "cpu", "gpu", "xla" or "tpu". Passes ask the properties below instead.
+        self.kind = kind  # Such as "gpu" or "xla". Passes ask the properties below instead.
         self.notes = tuple(notes)  # What the user should know about how the target was chosen.
         self.quirks: Quirks = CUDA if kind == "gpu" else {}
         self.deterministic = False  # The graph will run under `enable_op_determinism()`.
@@ -59,6 +60,11 @@ class Target:
     def compiles(self) -> bool:
         """Whether it compiles for each shape, so that no size should depend on the data."""
         return self.fallback in (Fallback.AROUND_REGIONS, Fallback.HOST_BLOCKS)
+
+    @property
+    def converts(self) -> bool:
+        """Whether a converter takes the graph to another runtime, which has no host to help it."""
+        return self.fallback is Fallback.REFUSAL
 
     def has(self, op: str, quirk: Quirk) -> bool:
         """Whether the kernel of `op` differs from the CPU's in this way."""
@@ -154,10 +160,10 @@ class KernelTarget(Target):
         if kernel is None:
             kernels = self.profile.kernels(proto.op)
             reason = f"{proto.op} has no {self.name} kernel{_for_types(kernels, proto)}"
-            return Obstacle("no-kernel", reason, self.compiles, _is_numeric(proto))
+            return Obstacle("no-kernel", reason, self.compiles, is_numeric(proto))
         if _computes_on_host(kernel, proto):
             reason = f"the {self.name} kernel of {proto.op} keeps all its data in host memory"
-            return Obstacle("host-kernel", reason, numeric=_is_numeric(proto))
+            return Obstacle("host-kernel", reason, numeric=is_numeric(proto))
         if self.deterministic and self.has(proto.op, Quirk.REFUSES_DETERMINISM):
             reason = f"the {self.name} kernel of {proto.op} raises under op determinism"
             return Obstacle("kernel-raises", reason, crashes=True)
@@ -223,7 +229,7 @@ def tensor_dtypes(proto: ops.NodeDef) -> list[tf.DType]:
     return [dtype for side in ("input_arg", "output_arg") for _, dtype in _tensors(proto, side)]
 
 
-def _is_numeric(proto: ops.NodeDef) -> bool:
+def is_numeric(proto: ops.NodeDef) -> bool:
     """Whether the op computes on numbers, rather than handling text, tables, queues or files."""
     dtypes = tensor_dtypes(proto)
     held = ops.find_attr(proto, "dtype") or ops.find_attr(proto, "element_dtype")
