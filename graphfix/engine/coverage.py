@@ -38,6 +38,7 @@ def coverage() -> str:
     """Markdown that also reads well in a terminal."""
     rules = sorted(all_rules(), key=lambda rule: rule.name)
     targets = [resolve_target(name) for name in (*shipped_profiles(), "xla", "tpu")]
+    converting = [rule for rule in rules if rule.for_converters]
     release = ".".join(tf.__version__.split(".")[:2])
     sections = [
         "# Coverage",
@@ -45,6 +46,9 @@ def coverage() -> str:
         "## Ops",
         _LEGEND,
         _table(["Op", *(target.name for target in targets), "Rules (limits)"], _op_rows(targets)),
+        "## Converters",
+        "For `tflite` and `onnx`, these rules come first. The ones above apply too.",
+        _table(["Rule (limits)", "Ops"], ([_with_limits(r), " ".join(r.ops)] for r in converting)),
         "## Rules",
         "These names, and those of the passes, are what `only` and `skip` take.",
         _table(["Rule", "What it does"], ([rule.name, rule.summary] for rule in rules)),
@@ -63,7 +67,7 @@ def coverage() -> str:
 def _op_rows(targets: Sequence[Target]) -> list[list[str]]:
     by_op: dict[str, list[Rule]] = {}
     for rule in all_rules():
-        for op in rule.ops:
+        for op in () if rule.for_converters else rule.ops:
             by_op.setdefault(op, []).append(rule)
     return [
         [op, *(_cell(op, target) for target in targets), ", ".join(map(_with_limits, rules))]

@@ -17,7 +17,7 @@ from graphfix.analysis.constants import constant_of
 from graphfix.analysis.shapes import shape_of
 from graphfix.ir import ops
 from graphfix.ir.functions import CALLS, CONDS, LOOPS
-from graphfix.ir.graph import Node
+from graphfix.ir.graph import Node, Value
 from graphfix.targets.quirks import CUDA, Quirk
 from graphfix.targets.target import Fallback, Obstacle, Target, is_numeric
 
@@ -35,7 +35,7 @@ _CONSUMED = CALLS | CONDS | LOOPS
 _CONSUMED |= frozenset(
     """Assert Const Identity IdentityN NoOp Placeholder PlaceholderWithDefault ReadVariableOp
     TensorListFromTensor TensorListGetItem TensorListLength TensorListSetItem TensorListStack
-    VarHandleOp VariableShape VariableV2""".split()
+    VarHandleOp VariableV2""".split()
 )
 _ONCE_FROZEN = {"ResourceGather": "GatherV2", "ResourceGatherNd": "GatherNd"}
 
@@ -50,9 +50,9 @@ def _rank(node: Node, slot: int) -> int | None:
     return rank
 
 
-def _has_open_items(reserve: Node) -> bool:
-    shape = constant_of(reserve.inputs[0])
-    return shape is None or bool((shape < 0).any())
+def _may_be_negative(sizes: Value) -> bool:
+    known = constant_of(sizes)
+    return known is None or bool((known < 0).any())
 
 
 # Whether a node may be of the form that a sample has under this name.
@@ -60,12 +60,12 @@ _FORMS: dict[str, Callable[[Node], bool]] = {
     "a vector of conditions": lambda node: _rank(node, 0) == 1 and _rank(node, 1) != 1,
     "a matrix of ids": lambda node: _rank(node, 1) != 1,
     "a new axis": lambda node: bool(node.attr("new_axis_mask")),
+    "a size that may be -1": lambda node: _may_be_negative(node.inputs[2]),
     "an ellipsis": lambda node: bool(node.attr("ellipsis_mask")),
     "batch axes": lambda node: bool(node.attr("batch_dims")),
-    "computed sizes": lambda node: node.inputs[2].node.op != "Const",
     "empty segments": lambda node: not node.has_attr(GUARDED),
     "exclusive or reverse": lambda node: node.attr("exclusive") or node.attr("reverse"),
-    "items of open size": _has_open_items,
+    "items of open size": lambda node: _may_be_negative(node.inputs[0]),
     "negative ids": lambda node: not node.has_attr(GUARDED),
 }
 
@@ -133,14 +133,17 @@ class ConverterTarget(Target):
         return Obstacle("no-kernel", reason, True, is_numeric(proto))
 
     def runs(self, op: str, **attrs: Any) -> bool:
-        # Rules ask this to choose a type to count in, and a scatter makes the same sums.
-        is_scatter = op == "UnsortedSegmentSum" and super().runs("TensorScatterAdd", **attrs)
-        return is_scatter or super().runs(op, **attrs)
+        # Rules ask this to choose a type to count in, and would turn to float64, which a converter
+        # may lack altogether. Other rules build these ops for int64.
+        is_built = op.startswith("UnsortedSegment") and attrs.get("T") == tf.int64
+        return is_built or super().runs(op, **attrs)
 
     def _kernel(self, proto: ops.NodeDef) -> dict[str, Any]:
         """The entry for the node's types, or an empty one."""
         for kernel in self._ops.get(proto.op, {}).get("kernels", ()):
-            if all(_dtype(proto, name) in (None, *kernel["allow"][name]) for name in kernel["allow"]):
+            if all(
+                _dtype(proto, name) in (None, *kernel["allow"][name]) for name in kernel["allow"]
+            ):
                 return dict(kernel)
         return {}
 

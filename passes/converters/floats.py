@@ -21,11 +21,18 @@ def _where_positive(x: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     return tf.where(x > 0, value, tf.zeros([], value.dtype))
 
 
+def _log1p(x: tf.Tensor) -> tf.Tensor:
+    whole = 1 + x
+    lost = tf.stop_gradient((x - (whole - 1)) / whole)  # What the sum rounded off.
+    return tf.math.log(whole) + tf.where(tf.abs(x) < 0.5, lost, tf.zeros([], x.dtype))
+
+
 _FORMULAS: dict[str, Callable[..., tf.Tensor]] = {
     "AddN": lambda terms: sum(terms[1:], terms[0]),
     "ClipByValue": lambda x, low, high: tf.maximum(tf.minimum(x, high), low),
     "IsInf": lambda x: (x == math.inf) | (x == -math.inf),
     "L2Loss": lambda x: tf.reduce_sum(tf.square(x)) / 2,
+    "Log1p": _log1p,
     "MulNoNan": lambda x, y: _unless_zero(y, x * y),
     "ReluGrad": lambda gradient, x: _where_positive(x, gradient),
     "RsqrtGrad": lambda y, gradient: -0.5 * gradient * y * y * y,

@@ -69,13 +69,20 @@ def bits_by_arithmetic(node: Match, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     return x * power if node.op == "LeftShift" else x // power
 
 
-@converter_rule("Cumprod", limits=f"a static axis of up to {_LONGEST_PRODUCT}")
+@converter_rule(
+    "Cumprod", limits=f"a vector of integers, or a static axis of up to {_LONGEST_PRODUCT}"
+)
 def running_product(node: Match, x: tf.Tensor, axis: tf.Tensor) -> tf.Tensor:
     """Multiplies slice by slice."""
     along = int(constant(node, axis, "the axis")) % rank_of(node, x)
+    step = -1 if node.attr("reverse") else 1
+    if x.shape.as_list() == [None] and x.dtype.is_integer:
+        # Such a vector holds a shape, so it is short enough for a row of factors for each result.
+        positions = tf.range(tf.size(x)) * step
+        taken = positions + int(node.attr("exclusive")) <= tf.expand_dims(positions, 1)
+        return tf.reduce_prod(1 + tf.cast(taken, x.dtype) * (x - 1), 1)
     if not 0 < (x.shape[along] or 0) <= _LONGEST_PRODUCT:
         node.decline(f"the axis has no static size from 1 to {_LONGEST_PRODUCT}")
-    step = -1 if node.attr("reverse") else 1
     factors = [x[(slice(None),) * along + (slice(i, i + 1),)] for i in range(x.shape[along])]
     products = [tf.ones_like(factors[0])]
     for factor in factors[::step]:

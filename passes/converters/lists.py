@@ -28,11 +28,11 @@ class SizeLists(Pass):
             if obstacle is None:
                 continue
             with context.attempt(node) as attempt:
-                write = _only_write(node)
+                loop, write = _only_write(node)
                 context.record(
                     node, obstacle.code, Severity.CRASH, Action.REWRITTEN, obstacle.reason
                 )
-                _rebuild(context, node, write)
+                _rebuild(context, node, loop, write)
             if attempt.failure is not None:
                 reason = f"{self.name} declined: {attempt.failure}"
                 context.declines.setdefault(node, []).append(reason)
@@ -53,7 +53,7 @@ def _only_use(value: Value, *ops: str) -> tuple[Node, int]:
     return uses[0]
 
 
-def _only_write(reserve: Node) -> Node:
+def _only_write(reserve: Node) -> tuple[Node, Node]:
     """Stacking proves that the items have one shape. Any other reader could see them differ."""
     loop, slot = _only_use(reserve.output, *LOOPS)
     body = loop.callee("body")
@@ -69,15 +69,18 @@ def _only_write(reserve: Node) -> Node:
         raise Declined("the list grows, or is read in another way than by stacking it")
     if len(callers(reserve.graph.module)[body]) > 1:
         raise Declined("several loops share the body")
-    return write
+    return loop, write
 
 
-def _rebuild(context: Context, reserve: Node, write: Node) -> None:
+def _rebuild(context: Context, reserve: Node, loop: Node, write: Node) -> None:
     item = shape_of(write.inputs[2])
     if item.rank is None:
         raise Declined("the rank of its items is not known")
-    for node, code in [(reserve, partial(_start, write.inputs[2].dtype)), (write, _written)]:
-        built = context.build(partial(code, item.as_list()), node.inputs, like=node)
+    tensors = (v for v in loop.inputs if v.dtype not in (tf.variant, tf.resource, tf.string))
+    varying = next((v for v in tensors if not shape_of(v).is_fully_defined()), reserve.inputs[1])
+    start = partial(_start, write.inputs[2].dtype)
+    for node, code, extra in [(reserve, start, [varying]), (write, _written, [])]:
+        built = context.build(partial(code, item.as_list()), [*node.inputs, *extra], like=node)
         replace(node, built.outputs, built.effects)
 
 
@@ -86,12 +89,14 @@ def _as_list(tensor: tf.Tensor, item: list[int | None]) -> tf.Tensor:
     return tf.raw_ops.TensorListFromTensor(tensor=tensor, element_shape=shape)
 
 
-def _start(dtype: tf.DType, item: list[int | None], shape: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    # An open size stays open for the converter if it comes from a tensor.
+def _start(
+    dtype: tf.DType, item: list[int | None], shape: tf.Tensor, count: tf.Tensor, varying: tf.Tensor
+) -> tf.Tensor:
     stated = tf.cast(tf.broadcast_to(shape, [len(item)]), tf.int32)
-    nothing = tf.minimum(count, 0)
+    # A zero that the converter cannot fold, or it would fix the list's type to that size.
+    nothing = tf.minimum(tf.minimum(count, tf.size(varying)), 0)
     sizes = [tf.maximum(stated[i], nothing) if n is None else n for i, n in enumerate(item)]
-    return _as_list(tf.zeros([count, *sizes], dtype), item)
+    return _as_list(tf.zeros([count + nothing, *sizes], dtype), item)
 
 
 def _written(

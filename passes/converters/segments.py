@@ -52,17 +52,19 @@ def extreme_by_scatter(node: Match, data: tf.Tensor, ids: tf.Tensor, count: tf.T
     """Scatters the rows onto the value that the kernel starts from."""
     data, ids, count, inner = _flat(node, data, ids, count)
     is_max = node.op.endswith("Max")
-    start = tf.fill([count, *inner], tf.constant(data.dtype.min if is_max else data.dtype.max, data.dtype))
+    start = tf.fill(
+        [count, *inner], tf.constant(data.dtype.min if is_max else data.dtype.max, data.dtype)
+    )
     scatter = tf.tensor_scatter_nd_max if is_max else tf.tensor_scatter_nd_min
     best = scatter(start, tf.expand_dims(ids, 1), data)
     return (with_nan_restored(node.op, best, data, ids) if data.dtype.is_floating else best)[1:]
 
 
-@converter_rule("UnsortedSegmentProd")
+@converter_rule("UnsortedSegmentProd", limits="floats only")
 def seeded_product(node: Match, data: tf.Tensor, ids: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     """Gives each segment a row of ones, so that none is empty."""
-    if not node.target.runs(node.op, T=data.dtype):
-        node.decline(f"{node.target.name} lacks it for {data.dtype.name}")
+    if not data.dtype.is_floating or not node.target.runs(node.op, T=data.dtype):
+        node.decline(f"{node.target.name} has no exact product of {data.dtype.name}")
     data, ids, count, inner = _flat(node, data, ids, count)
     seeds = tf.ones([count, *inner], data.dtype)
     ids = tf.concat([ids, tf.cast(tf.range(count), tf.int64)], 0)

@@ -37,7 +37,9 @@ class Refusals(Pass):
                 Action.LEFT,
                 obstacle.reason,
                 reasons=context.declines.get(node, ()),
-                advice=f"{way_out}, or convert a signature without it" if obstacle.crashes else None,
+                advice=f"{way_out}, or convert a signature without it"
+                if obstacle.crashes
+                else None,
             )
         if any(node.op == "Assert" for graph in graphs for node in live_nodes(graph)):
             context.note(f"the converter to {target} drops each Assert, so check the inputs first")

@@ -17,7 +17,9 @@ def for_each(chosen):
 
 
 def test_every_rule_has_a_record():
-    assert {rule.name for rule in all_rules()} == {record.rule for record in RECORDS}
+    # tests/passes/converters runs the others through their converters.
+    names = {rule.name for rule in all_rules() if not rule.for_converters}
+    assert names == {record.rule for record in RECORDS}
 
 
 @for_each(RECORDS)

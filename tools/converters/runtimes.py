@@ -45,6 +45,7 @@ def tflite(model: Any) -> Runner:
             signature = interpreter.get_signature_runner()
             given, wanted = signature.get_input_details(), signature.get_output_details()
             outputs = [wanted[name]["index"] for name in sorted(wanted)]
+            del signature  # The interpreter does not allocate while one is held.
         else:
             given = {slot["name"]: slot for slot in interpreter.get_input_details()}
             outputs = [slot["index"] for slot in interpreter.get_output_details()]
@@ -57,7 +58,9 @@ def tflite(model: Any) -> Runner:
         slots = {slot["index"]: slot for slot in interpreter.get_output_details()}
         # The Python binding refuses to read a result that has no elements.
         return [
-            np.zeros(slot["shape"], slot["dtype"]) if 0 in slot["shape"] else interpreter.get_tensor(i)
+            np.zeros(slot["shape"], slot["dtype"])
+            if 0 in slot["shape"]
+            else interpreter.get_tensor(i)
             for i, slot in ((i, slots[i]) for i in outputs)
         ]
 

@@ -187,11 +187,11 @@ add("PadV2", plain, lambda g: [g.x(), g.i([[1, 2]] * g.rank), g.x(scalar=True)],
 add("MirrorPad", lambda op, g, x: op(x, g.c([[1, 1]] * g.rank), "REFLECT"), **INDEXED)
 add(
     "Slice",
-    lambda op, g, x, begin: op(x, begin, g.c([-1] + [1] * (g.rank - 1))),
-    lambda g: [g.x(), g.i([g.n // 2] + [0] * (g.rank - 1))],
+    plain,
+    lambda g: [g.x(), g.i([g.n // 2] + [0] * (g.rank - 1)), g.i([g.n // 2, *g.shape[1:]])],
     **INDEXED,
 )
-form("Slice", "computed sizes", plain, lambda g: [g.x(), g.i([2, 0]), g.i([-1, 2])])
+form("Slice", "a size that may be -1", plain, lambda g: [g.x(), g.i([2, 0]), g.i([-1, 2])])
 add("StridedSlice", at([1]), lambda g: [g.x(), g.i([1]), g.i([-1])], **INDEXED)
 form("StridedSlice", "a new axis", lambda op, g, x, *_: x[:, None])
 form("StridedSlice", "an ellipsis", lambda op, g, x, *_: x[..., 1:])
@@ -260,7 +260,7 @@ add(
 UNSORTED = "UnsortedSegmentSum UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd"
 add(UNSORTED, plain, lambda g: [g.x(), g.ids(1, 0, 0, 2, 1), g.i(3)], **INDEXED)
 form(UNSORTED, "empty segments", inputs=lambda g: [g.x(), g.ids(3, 0, 0, 2, 3), g.i(6)])
-form(UNSORTED, "negative ids", inputs=lambda g: [g.x(), g.ids(1, -1, 0, -2, 1), g.i(2)])
+form(UNSORTED, "negative ids", inputs=lambda g: [g.x(), g.ids(-1, -1, 0, -1, 1), g.i(2)])
 form(UNSORTED, "a matrix of ids", inputs=lambda g: [g.x(), g.i(g.flags()), g.i(2)])
 add(
     "SparseToDense",
@@ -278,7 +278,9 @@ def _entries(g: Given) -> list[np.ndarray]:
 def _listed(op: Any, g: Given, x: tf.Tensor, item: Sequence[int | None] = (3,)) -> tf.Tensor:
     count = tf.shape(x)[0]
     items = tf.TensorArray(x.dtype, count, element_shape=item)
-    steps = tf.while_loop(lambda i, _: i < count, lambda i, a: (i + 1, a.write(i, x[i])), (0, items))
+    steps = tf.while_loop(
+        lambda i, _: i < count, lambda i, a: (i + 1, a.write(i, x[i])), (0, items)
+    )
     return steps[1].stack()
 
 
