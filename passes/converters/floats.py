@@ -22,7 +22,7 @@ def _where_positive(x: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
 
 
 def _log1p(x: tf.Tensor) -> tf.Tensor:
-    whole = 1 + x
+    whole = tf.maximum(1 + x, -1)  # The maximum keeps optimisers from regrouping the sum.
     lost = tf.stop_gradient((x - (whole - 1)) / whole)  # What the sum rounded off.
     return tf.math.log(whole) + tf.where(tf.abs(x) < 0.5, lost, tf.zeros([], x.dtype))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import tensorflow as tf
+
 from graphfix.ext import Action, Context, Graph, Node, Pass, Severity, Stage
 from graphfix.ext.analysis import housekeeping, is_check, live_nodes, users_node
 from graphfix.ext.ir import ARG
@@ -56,6 +58,7 @@ def _converted(graph: Graph) -> list[Node]:
     constant: set[Node] = set()
     for node in nodes:
         is_source = node.op == ARG or node.stateful or (not node.inputs and node.op != "Const")
-        if not is_source and all(value.node in constant for value in node.inputs):
+        is_list = tf.variant in node.output_dtypes
+        if not is_source and not is_list and all(value.node in constant for value in node.inputs):
             constant.add(node)
     return [node for node in nodes if node in needed and node not in constant]

@@ -95,6 +95,11 @@ def onnx(model: Any) -> Runner:
 CONVERTERS = {"tflite": tflite, "onnx": onnx}
 
 
+def results(name: str, folder: Path, examples: Sequence[Sequence[np.ndarray]]) -> list[Any]:
+    """Converts a SavedModel, and gives its outputs for each example."""
+    return list(map(CONVERTERS[name](folder), examples))
+
+
 def versions(name: str) -> dict[str, str]:
     """Of what converts and runs, the converter first."""
     if name == "tflite":

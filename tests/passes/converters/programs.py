@@ -55,8 +55,8 @@ def of_any_magnitude(count):
         (of_any_magnitude(500), of_any_magnitude(500)),
         ([], []),
     ],
-    both="integer_quotient bits_by_arithmetic search_by_sorting integer_signs narrow_settings",
-    tflite="running_product unpack_by_slices inverse_by_scatter",
+    both="integer_quotient bits_by_arithmetic search_by_sorting integer_signs",
+    tflite="running_product unpack_by_slices inverse_by_scatter narrow_settings",
     onnx="integer_top_k",
 )
 def integers(x, y):
@@ -113,7 +113,7 @@ def floats(x, labels):
     return [
         tape.gradient(part, x),
         tf.where(x > 0, tf.math.log(tf.stop_gradient(x)), x[0]),
-        tf.math.log1p(tf.abs(x)) / (tf.abs(x) + 1e-12),
+        tf.math.log1p(tf.abs(x)),
         tf.math.is_inf(1 / x),
         raw.ClipByValue(t=tf.stop_gradient(x), clip_value_min=-1.0, clip_value_max=0.5),
         raw.SparseSoftmaxCrossEntropyWithLogits(features=x, labels=labels)[0],

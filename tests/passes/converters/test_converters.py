@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -29,6 +31,13 @@ def target(request):
     return request.param
 
 
+@pytest.fixture(scope="module")
+def converted():
+    """In a process of its own, since tf2onnx fails beside the emulated GPU."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield lambda *arguments: pool.submit(runtimes.results, *arguments).result()
+
+
 def saved(function, folder, target, variables=()):
     root = tf.Module()
     root.weights = list(variables)
@@ -40,15 +49,15 @@ def refused(report):
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.call.__name__)
-def test_a_program_converts_and_gives_the_stock_result(program, target, tmp_path):
+def test_a_program_converts_and_gives_the_stock_result(program, target, converted, tmp_path):
     stock = runtimes.named(program.call, program.specs)
     report = saved(stock, tmp_path, target)
     assert not refused(report), report.text(verbose=True)
     assert program.fired[target] <= report.fired
-    run = runtimes.CONVERTERS[target](tmp_path)
-    for inputs in map(program.arrays, program.examples):
+    examples = list(map(program.arrays, program.examples))
+    for inputs, got in zip(examples, converted(target, tmp_path, examples), strict=True):
         want = stock(*inputs)
-        assert_same(dict(zip(sorted(want), map(tf.constant, run(inputs)), strict=True)), want)
+        assert_same(dict(zip(sorted(want), map(tf.constant, got), strict=True)), want)
 
 
 @pytest.mark.parametrize("call", [segments, floats])
@@ -59,10 +68,17 @@ def test_the_rewritten_model_keeps_its_gradients_and_needs_no_second_rewrite(cal
     inputs = [tf.constant(array) for array in program.arrays(program.examples[0])]
     assert_same(with_gradients(ours)(*inputs), with_gradients(stock)(*inputs))
     assert program.fired["onnx"] <= ours.report.fired
-    assert not graphfix.check(ours.get_concrete_function().graph, target="onnx").fired
+    graph_def = ours.get_concrete_function().graph.as_graph_def()
+    assert not graphfix.check(graph_def, target="onnx").fired
 
 
-def test_a_variable_whose_shape_is_read_can_be_frozen(target, tmp_path):
+def test_the_formula_for_log1p_keeps_the_digits_of_a_small_number():
+    ours = graphfix.optimize(tf.function(lambda x: tf.math.log1p(x) / x), target="onnx")
+    assert_same(ours(tf.constant([1e-9, -1e-7, 3e-6])), tf.ones([3]))
+    assert "by_formula" in ours.report.fired
+
+
+def test_a_variable_whose_shape_is_read_can_be_frozen(target, converted, tmp_path):
     table = tf.Variable([[1.0, 2.0], [3.0, 4.0]])
 
     def step(ids):
@@ -71,7 +87,7 @@ def test_a_variable_whose_shape_is_read_can_be_frozen(target, tmp_path):
 
     stock, ids = runtimes.named(step, [IDS]), tf.constant([1, 1], tf.int64)
     assert "state_variable_shapes" in saved(stock, tmp_path, target, [table]).fired
-    assert_same(tf.constant(runtimes.CONVERTERS[target](tmp_path)([ids])[0]), step(ids))
+    assert_same(tf.constant(converted(target, tmp_path, [[ids.numpy()]])[0][0]), step(ids))
 
 
 def test_check_names_the_line_that_will_not_convert(target):
