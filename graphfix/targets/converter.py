@@ -41,7 +41,7 @@ _ONCE_FROZEN = {"ResourceGather": "GatherV2", "ResourceGatherNd": "GatherNd"}
 
 _FAULTS = {
     "empty": "tensors with no elements",
-    "extreme": "infinities and very large integers",
+    "extreme": "infinite or very large values",
 }
 
 

@@ -110,5 +110,6 @@ def _written(
     # Only a list with nothing in it grows. For any other, an item of a new size fails.
     missing = tf.reduce_prod(wanted) * tf.cast(tf.size(held) == 0, tf.int32)
     flat = tf.concat([tf.reshape(held, [-1]), tf.zeros([missing], value.dtype)], 0)
-    held = tf.reshape(flat, wanted)
-    return _as_list(tf.concat([held[:index], tf.expand_dims(value, 0), held[index + 1 :]], 0), item)
+    # Not by slices: TFLite's default delegate takes `held[:0]` for all of it.
+    is_written = tf.reshape(tf.range(wanted[0]) == index, [-1, *[1] * len(item)])
+    return _as_list(tf.where(is_written, tf.expand_dims(value, 0), tf.reshape(flat, wanted)), item)

@@ -10,7 +10,7 @@ from graphfix.ext import Match
 
 from ..common.gradients import dense_gradient
 from ..common.partitions import per_row
-from .rules import converter_rule, rank_of
+from .rules import converter_rule, rank_of, sizes_of
 
 
 @converter_rule("Select", "SelectV2", limits="floats only")
@@ -22,7 +22,11 @@ def select_by_gather(node: Match, flags: tf.Tensor, x: tf.Tensor, y: tf.Tensor) 
         flags = per_row(flags, x)
 
     def positions(operand: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(tf.range(tf.size(operand)), tf.shape(operand))
+        # Not by a reshape, which ONNX cannot do to a size of 0.
+        flat = tf.constant(0)
+        for size in sizes_of(node, operand):
+            flat = tf.expand_dims(flat, -1) * size + tf.range(size)
+        return flat
 
     chosen = tf.cast(flags, tf.int32)
     places = chosen * positions(x) + (1 - chosen) * (positions(y) + tf.size(x))

@@ -60,14 +60,14 @@ def of_any_magnitude(count):
     onnx="integer_top_k",
 )
 def integers(x, y):
-    small = x % 5
+    small, keys = x % 5, tf.constant([[1, 1, 3]], tf.int64)
     return [
         *(x // y, x % y, raw.TruncateDiv(x=x, y=y), tf.sign(x), tf.abs(y), tf.bitwise.invert(x)),
         *(tf.bitwise.right_shift(x, 32), tf.bitwise.bitwise_and(x, 255)),
         *tf.math.top_k(x, tf.size(x)),
         tf.math.top_k(small, tf.size(x), index_type=tf.int64).indices,
         tf.math.invert_permutation(tf.math.top_k(small, tf.size(x)).indices),
-        *(tf.searchsorted(tf.constant([1, 1, 3], tf.int64), small, s) for s in ("left", "right")),
+        *(op(sorted_inputs=keys, values=small[None]) for op in (raw.LowerBound, raw.UpperBound)),
         tf.math.cumprod(small[:4] + 1, exclusive=True, reverse=True),
         tf.math.cumprod(tf.stack([small, small + 1, small - 2], 1), 1),
         *tf.unstack(tf.stack([x, y], 1)[::-1], axis=1),
@@ -114,7 +114,7 @@ def floats(x, labels):
         tape.gradient(part, x),
         tf.where(x > 0, tf.math.log(tf.stop_gradient(x)), x[0]),
         tf.math.log1p(tf.abs(x)),
-        tf.math.is_inf(1 / x),
+        tf.math.is_inf(tf.math.log(tf.abs(tf.stop_gradient(x)))),
         raw.ClipByValue(t=tf.stop_gradient(x), clip_value_min=-1.0, clip_value_max=0.5),
         raw.SparseSoftmaxCrossEntropyWithLogits(features=x, labels=labels)[0],
         tf.slice(x, other - 1, tf.minimum(other - 2, 1) * [1, 0] + [0, 1]),
@@ -136,7 +136,7 @@ def ragged(values, splits):
 
     return [
         tf.map_fn(pool, rows, fn_output_signature=tf.TensorSpec([2])),
-        rows.to_tensor(),
+        tf.where(rows.to_tensor() > 0, rows.to_tensor(), -1.0),
         tf.gather(rows, [1, 0, 1]),
         tf.ragged.range(rows.row_lengths()),
     ]
@@ -160,9 +160,16 @@ def sparse(indices, values, dense):
 
 
 @program(
-    [tf.TensorSpec([None, 2]), ROWS],
+    [ROWS, ROWS],
     [(normal(4), normal(3)), (normal(1), normal(5))],
     tflite="size_lists",
 )
 def recurrence(steps, start):
-    return tf.scan(lambda state, step: tf.tanh(state * step + 1), steps, start)
+    def advance(i, state, every, last):
+        state = tf.tanh(state * tf.gather(steps, i) + 1)
+        return i + 1, state, every.write(i, state), last.write(0, state)
+
+    count = tf.shape(steps)[0]
+    lists = [tf.TensorArray(tf.float32, size, element_shape=[None, 2]) for size in (count, 1)]
+    *_, every, last = tf.while_loop(lambda i, *_: i < count, advance, (0, start, *lists))
+    return every.stack(), last.stack()[-1]
