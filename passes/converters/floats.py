@@ -30,7 +30,7 @@ def _log1p(x: tf.Tensor) -> tf.Tensor:
 _FORMULAS: dict[str, Callable[..., tf.Tensor]] = {
     "AddN": lambda terms: sum(terms[1:], terms[0]),
     "ClipByValue": lambda x, low, high: tf.maximum(tf.minimum(x, high), low),
-    "IsInf": lambda x: (x == math.inf) | (x == -math.inf),
+    "IsInf": lambda x: tf.abs(x) > x.dtype.max,  # TFLite makes an infinite constant finite.
     "L2Loss": lambda x: tf.reduce_sum(tf.square(x)) / 2,
     "Log1p": _log1p,
     "MulNoNan": lambda x, y: _unless_zero(y, x * y),

@@ -1,4 +1,4 @@
-"""What a converter will refuse. It has no host to fall back on, so all that is left is to say so."""
+"""What a converter will refuse. It has no host to fall back on, so the report can only say so."""
 
 from __future__ import annotations
 

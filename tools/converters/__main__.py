@@ -119,9 +119,14 @@ class Worker:
         return answers
 
 
+def _faults(edges: list[bool]) -> set[str]:
+    return {name for name, right in zip(EDGES, edges, strict=False) if not right}
+
+
 def describe(ask: Callable[..., list[Any]], sample: Sample) -> dict[str, Any]:
     """The op's entry: its kernels with their types and faults, its highest rank, its bad forms."""
-    kernels, working = [], []
+    kernels: list[dict[str, Any]] = []
+    working, bad_forms = [], set()
     for dtype in sample.types:
         allow: dict[str, set[str]] = {}
         faults: set[str] = set()
@@ -130,24 +135,32 @@ def describe(ask: Callable[..., list[Any]], sample: Sample) -> dict[str, Any]:
             types, works, *edges = [*ask(given, edges=True), False, False, False, False]
             if works:
                 working.append(given)
-                faults |= {name for name, right in zip(EDGES, edges, strict=False) if not right}
+                faults |= _faults(edges)
                 for name, value in types.items():
                     allow.setdefault(name, set()).add(value)
+        if not working or working[-1].dtype != dtype:
+            continue
+        for form in sample.forms:
+            _, works, *edges = [*ask(working[-1], form=form, edges=True), *[False] * 4]
+            if works:
+                faults |= _faults(edges)
+            else:
+                bad_forms.add(form)
         kernel = {"allow": {name: sorted(allow[name]) for name in allow}, "faults": sorted(faults)}
-        if working and working[-1].dtype == dtype and kernel not in kernels:
+        if kernel not in kernels:
             kernels.append(kernel)
     entry: dict[str, Any] = {"kernels": kernels}
     if not working:
         return entry
 
-    def works_as(rank: int, form: str = "") -> bool:
-        return ask(dataclasses.replace(working[0], rank=rank), form=form)[1:2] == [True]
+    def works_as(rank: int) -> bool:
+        return ask(dataclasses.replace(working[0], rank=rank))[1:2] == [True]
 
     higher = sorted(rank for rank in sample.ranks if rank >= sample.ranks[0])
     if len(higher) > 1 and not works_as(higher[-1]):
         entry["max_rank"] = next((r for r in higher[-2:0:-1] if works_as(r)), higher[0])
-    if refused := [name for name in sample.forms if not works_as(sample.ranks[0], name)]:
-        entry["bad_forms"] = refused
+    if bad_forms:
+        entry["bad_forms"] = sorted(bad_forms)
     return entry
 
 
