@@ -23,7 +23,7 @@ from graphfix.targets.target import Fallback, Obstacle, Target, is_numeric
 
 _LISTS = Path(__file__).with_name("converters")
 
-# On a segment op: no id is negative, and no segment is empty.
+# On a node: no operand is empty, no id is negative, and no segment is empty.
 GUARDED = "_graphfix_guarded"
 # The code for an op that converts, and then goes wrong for rare input only.
 FAULT = "kernel-fault"

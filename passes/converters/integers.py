@@ -5,8 +5,10 @@ from __future__ import annotations
 import tensorflow as tf
 
 from graphfix.ext import Match
+from graphfix.ext.building import tagged
+from graphfix.ext.targets import GUARDED
 
-from .rules import constant, converter_rule, rank_of
+from .rules import again, constant, converter_rule, rank_of, sizes_of
 
 _LONGEST_PRODUCT = 64
 
@@ -76,6 +78,11 @@ def running_product(node: Match, x: tf.Tensor, axis: tf.Tensor) -> tf.Tensor:
     """Multiplies slice by slice."""
     along = int(constant(node, axis, "the axis")) % rank_of(node, x)
     step = -1 if node.attr("reverse") else 1
+    if node.target.runs(node.op, T=x.dtype):
+        # It only goes wrong for an empty axis, so that gets a last factor of 1.
+        sizes = [1 if i == along else size for i, size in enumerate(sizes_of(node, x))]
+        longer = tf.concat([x, tf.ones(sizes, x.dtype)], along)
+        return tagged(again(node, [longer, axis]), GUARDED)[(*[slice(None)] * along, slice(-1))]
     if x.shape.as_list() == [None] and x.dtype.is_integer:
         # Such a vector holds a shape, so it is short enough for a row of factors for each result.
         positions = tf.range(tf.size(x)) * step

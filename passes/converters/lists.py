@@ -78,10 +78,10 @@ def _rebuild(context: Context, reserve: Node, loop: Node, write: Node) -> None:
         raise Declined("the rank of its items is not known")
     tensors = (v for v in loop.inputs if v.dtype not in (tf.variant, tf.resource, tf.string))
     varying = next((v for v in tensors if not shape_of(v).is_fully_defined()), reserve.inputs[1])
-    start = partial(_start, write.inputs[2].dtype)
-    for node, code, extra in [(reserve, start, [varying]), (write, _written, [])]:
-        built = context.build(partial(code, item.as_list()), [*node.inputs, *extra], like=node)
-        replace(node, built.outputs, built.effects)
+    start = partial(_start, write.inputs[2].dtype, item.as_list())
+    replace(reserve, context.build(start, [*reserve.inputs, varying], like=reserve).outputs)
+    written = partial(_written, item.as_list())
+    replace(write, context.build(written, write.inputs, like=write).outputs)
 
 
 def _as_list(tensor: tf.Tensor, item: list[int | None]) -> tf.Tensor:

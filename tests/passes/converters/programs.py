@@ -55,8 +55,8 @@ def of_any_magnitude(count):
         (of_any_magnitude(500), of_any_magnitude(500)),
         ([], []),
     ],
-    both="integer_quotient bits_by_arithmetic search_by_sorting integer_signs",
-    tflite="running_product unpack_by_slices inverse_by_scatter narrow_settings",
+    both="running_product integer_quotient bits_by_arithmetic search_by_sorting integer_signs",
+    tflite="unpack_by_slices inverse_by_scatter narrow_settings",
     onnx="integer_top_k",
 )
 def integers(x, y):
