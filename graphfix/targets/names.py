@@ -44,5 +44,5 @@ def _named(name: str, jit_compile: bool) -> Target:
         return KernelTarget(name, "gpu", shipped_profile(name))
     if Path(name).is_file():
         return KernelTarget(Path(name).stem, "gpu", read_profile(Path(name)))
-    known = ", ".join(["cpu", "gpu", "xla", "tpu", *converter_names(), *shipped_profiles()])
+    known = ", ".join(["cpu", "gpu", "xla", "tpu", *shipped_profiles(), *converter_names()])
     raise InputError(f"unknown target {name!r}: use one of {known}, or a profile file")

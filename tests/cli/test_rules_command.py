@@ -37,7 +37,7 @@ def test_every_rule_and_pass_is_listed_and_described(capsys):
         assert item.summary, f"{item.name} has no docstring"
     for rule in all_rules():
         assert rule.limits.replace("|", "\\|") in text
-        assert set(rule.ops) <= table.keys()
+        assert " ".join(rule.ops) in text if rule.for_converters else set(rule.ops) <= table.keys()
 
 
 def test_cells_say_where_a_rule_is_needed(capsys):
