@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from graphfix.custom_ops.substitutes import substitute as substitute
     from graphfix.emulator.device import emulate_gpu as emulate_gpu
     from graphfix.engine.registry import rule as rule
-    from graphfix.frontends.api import check as check
     from graphfix.frontends.api import rewrite as rewrite
     from graphfix.frontends.api import rewrite_file as rewrite_file
     from graphfix.frontends.files.export import export_hook as export_hook
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     )
     from graphfix.frontends.tracing.densification import allow_dense as allow_dense
     from graphfix.frontends.tracing.keras_models import optimize_model as optimize_model
+    from graphfix.profiler.check import check as check
     from graphfix.tracer.trace import trace as trace
     from graphfix.verifier.verify import verify as verify
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "DensificationWarning": "frontends.tracing.densification",
     "allow_dense": "frontends.tracing.densification",
-    "check": "frontends.api",
+    "check": "profiler.check",
     "emulate_gpu": "emulator.device",
     "export_hook": "frontends.files.export",
     "load_ops": "custom_ops.substitutes",

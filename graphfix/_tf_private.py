@@ -77,7 +77,8 @@ NEEDED = {
     device_util: "current",
     fingerprint_pb2: "FingerprintDef",
     func_graph: "FuncGraph._weak_variables FuncGraph.function_captures",
-    function_cache: "FunctionCache.add FunctionCache.generalize FunctionCache.lookup FunctionContext.scope_type",
+    function_cache: """FunctionCache.add FunctionCache.generalize FunctionCache.lookup
+        FunctionContext.scope_type""",
     function_def_to_graph: "function_def_to_graph",
     function_pb2: "FunctionDef",
     function_type_utils: "derive_from_graph FunctionSpec._jit_compile",
@@ -190,6 +191,13 @@ def debug_info_of(graph: tf.Graph) -> Any:
         if isinstance(function, atomic_function.AtomicFunction):
             builder.AppendGraphDebugInfo(name, function.graph_debug_info)
     return builder.Build()
+
+
+def read_profile(serialized: bytes) -> Any:
+    """An XSpace, as `tf.profiler` writes it."""
+    from tensorflow.tsl.profiler.protobuf import xplane_pb2
+
+    return xplane_pb2.XSpace.FromString(serialized)
 
 
 def asset_names(saved_model: Any) -> set[str]:

@@ -35,7 +35,7 @@ def is_gradient(node: Node) -> bool:
     node = users_node(node)
     frames = traced_frames(node)
     if frames and not is_imported(frames):
-        return any(_AUTODIFF.search(filename) for filename, _ in frames)
+        return any(_AUTODIFF.search(frame.file) for frame in frames)
     return bool(_GRADIENT_SCOPE.search(node.name))
 
 

@@ -108,9 +108,12 @@ def _rewrite(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
+    if arguments.signature is not None and arguments.inputs is None:
+        raise graphfix.InputError("--signature needs --inputs")
     reports.check_options(arguments)
     with terminal.spinner("starting"):
-        report = graphfix.check(arguments.model, **_options(arguments))
+        given = {"inputs": arguments.inputs, "signature": arguments.signature}
+        report = graphfix.check(arguments.model, **given, **_options(arguments))
     reports.present(report, arguments)
     return PROBLEMS if report.problems else DONE
 
@@ -132,8 +135,9 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.substitute and strategy != "custom":
         raise graphfix.InputError(f"--substitute needs --strategy custom, not {strategy}")
     custom_ops.register(arguments.op_library, arguments.substitute)
-    names = "only skip strict validate deterministic lazy_updates outputs buckets chains".split()
-    given = {name: getattr(arguments, name) for name in (*names, "memory_budget")}
+    names = """only skip strict validate deterministic lazy_updates outputs buckets chains
+        memory_budget plain_signatures""".split()
+    given = {name: getattr(arguments, name) for name in names}
     # What is timed here is meant for a machine like this one.
     default = "auto" if vars(arguments).get("tune") else "gpu"
     target = default if arguments.target is None else arguments.target
@@ -170,6 +174,8 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help="report what rewrite would do; exit 1 on problems")
     check.set_defaults(command=_check)
     _add_model_options(check)
+    check.add_argument("--inputs", type=Path, metavar="FILE.npz", help="profile a step on these")
+    check.add_argument("--signature", metavar="NAME", help="default: the one that they fit best")
 
     compare = commands.add_parser("verify", help="run two models; exit 1 if their results differ")
     compare.set_defaults(command=_verify)
@@ -201,7 +207,7 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     names: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "NAME,..."}
     add("model", type=Path, metavar="MODEL", help="a GraphDef, a MetaGraphDef or a SavedModel")
-    add("--target", help="cpu, gpu (default), gpu@VERSION, xla, tpu or a profile file")
+    add("--target", help="cpu, gpu (default), gpu@VERSION, xla, tpu, tflite, onnx or a profile")
     add(
         "--strategy", choices=STRATEGIES, help="custom: prefer custom ops; pin: change devices only"
     )
@@ -223,6 +229,11 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
         help="how much a map may compute for one slice of its rows",
     )
     add("--outputs", help="the tensors that are fetched from a bare GraphDef", **names)
+    add(
+        "--plain-signatures",
+        action="store_true",
+        help="add signatures that take ragged and sparse tensors as named plain ones",
+    )
     add("--chains", action="store_true", help="have XLA compile only the chains that it can fuse")
     buckets = parser.add_mutually_exclusive_group().add_argument
     buckets(
@@ -230,7 +241,7 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=True,
         metavar="RATIO",
-        help="for xla: pad ragged sizes to buckets that grow by this ratio",
+        help="for xla: pad open sizes to buckets that grow by this ratio",
     )
     buckets("--no-buckets", dest="buckets", action="store_false", help="for xla: pad nothing")
     repeated: dict[str, Any] = {"action": "append", "default": []}

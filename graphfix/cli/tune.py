@@ -19,8 +19,8 @@ from graphfix.frontends.files import models
 from graphfix.frontends.tuning.contest import Contest, timed
 from graphfix.frontends.tuning.forms import UNDER_DETERMINISM, Form, candidates, objection
 from graphfix.report.findings import Severity
+from graphfix.report.measures import Tuning
 from graphfix.report.report import Report
-from graphfix.report.tuning import Tuning
 from graphfix.runners.sources import bind, open_programs, read_arrays
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from graphfix.analysis.provenance import source_line, users_node
+from graphfix.analysis.provenance import place_of, users_node
 from graphfix.analysis.reachability import (
     device_graphs,
     live_nodes,
@@ -58,6 +59,11 @@ class Mend(NamedTuple):
     severity: Severity
 
 
+class _Cause(NamedTuple):
+    finding: Finding
+    followers: list[tuple[str, Sequence[str]]]  # Each node's name, and its dropped checks.
+
+
 class Context:
     def __init__(
         self,
@@ -82,6 +88,7 @@ class Context:
         self.acting = ""  # The name of the rule or pass at work.
         self.declines: dict[Node, list[str]] = {}  # For the finding of a node that stays illegal.
         self.mends: list[Mend] = []  # Those in the trace hook included.
+        self._causes: dict[Hashable, _Cause] = {}
         self._fragments: dict[object, Fragment] = {}
         self._first_answers: dict[object, Any] = {}
 
@@ -179,9 +186,19 @@ class Context:
         reasons: Sequence[str] = (),
         advice: str | None = None,
         dropped_checks: Sequence[str] = (),
+        cause: Hashable = None,
     ) -> None:
-        """Adds a finding at the user's node behind `node`. Call it before that node is replaced."""
-        origin = users_node(node)
+        """Adds a finding at the user's node behind `node`. Call it before that node is replaced.
+
+        Of the nodes that one pass records under one code and `cause`, the first has the finding.
+        """
+        origin, journal = users_node(node), self.module.journal
+        key = self.acting, code, severity, action, cause
+        if key in self._causes:
+            self._causes[key].followers.append((origin.name, dropped_checks))
+            journal.on_rollback(self._causes[key].followers.pop)
+            return
+        place = place_of(origin)
         finding = Finding(
             code,
             severity,
@@ -190,17 +207,33 @@ class Context:
             node=origin.name,
             op=origin.op,
             function=None if origin.graph is self.module.main else origin.graph.name,
-            source=source_line(origin),
+            source=place.source,
             rule=self.acting,
             reasons=tuple(reasons),
             advice=advice,
             dropped_checks=tuple(dropped_checks),
+            layer=place.layer,
+            library_source=place.library_source,
         )
+        if cause is not None:
+            self._causes[key] = _Cause(finding, [])
+            journal.on_rollback(lambda: self._causes.pop(key))
         self.report.findings.append(finding)
-        self.module.journal.on_rollback(self.report.findings.pop)
+        journal.on_rollback(self.report.findings.pop)
         if action == Action.REWRITTEN:
             self.mends.append(Mend(finding.function, severity))
-            self.module.journal.on_rollback(self.mends.pop)
+            journal.on_rollback(self.mends.pop)
+
+    def name_followers(self) -> None:
+        """Once all passes have run, gives each finding the other nodes of its cause."""
+        revised = {}
+        for finding, followers in self._causes.values():
+            names = dict.fromkeys(name for name, _ in followers if name != finding.node)
+            checks = (*finding.dropped_checks, *(check for _, own in followers for check in own))
+            revised[finding] = dataclasses.replace(
+                finding, others=tuple(names), dropped_checks=tuple(dict.fromkeys(checks))
+            )
+        self.report.revise(revised)
 
     def note(self, text: str) -> None:
         if text not in self.report.notes:

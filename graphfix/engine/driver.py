@@ -54,6 +54,7 @@ class Driver:
             progress.step("applying rules")
             Lowering(context, self.selection.rules).run()
             _run_passes(context, (item for item in passes if item.stage == Stage.PLACE))
+            context.name_followers()
         _drop_unused_functions(module)
 
     @_tf_private.v2_semantics()

@@ -29,6 +29,7 @@ class Options:
     deterministic: bool = False  # Also true while `enable_op_determinism()` is in force.
     lazy_updates: bool = False
     memory_budget: float = 128  # MiB, for what a map computes for one slice of its rows.
+    plain_signatures: bool = False  # Add a twin of each saved signature that has a composite.
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:

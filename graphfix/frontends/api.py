@@ -98,19 +98,11 @@ class FileRewrite:
         return driver.report
 
 
-def check(
-    source: Any, target: str | os.PathLike[str] = "gpu", *, inputs: Any = None, **options: Any
-) -> Report:
-    """Reports what `rewrite`, or for a function `optimize`, would do, and changes nothing.
-
-    A function without an `input_signature` needs `inputs`: example arguments or TensorSpecs.
-    """
-    options["target"] = target
+def check(source: Any, inputs: Any, options: dict[str, Any]) -> Report:
+    """The findings of a rewrite that is thrown away. `inputs` are for tracing a function."""
     is_concrete = isinstance(source, _tf_private.ConcreteFunction)
     if callable(source) and not is_concrete:
         driver = rehearse(source, inputs, _function_options(options))
-    elif inputs is not None:
-        raise InputError("`inputs` is for a function that has yet to be traced")
     elif is_concrete:
         driver = Driver(_function_options(options), concrete.compiles(source))
         driver.run(concrete.read_concrete(source)[0])

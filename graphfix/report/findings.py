@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from graphfix.report.measures import Profile, Tuning
 from graphfix.report.sketches import Change
-from graphfix.report.tuning import Tuning
 
 
 class Severity(str, enum.Enum):
@@ -40,6 +41,10 @@ class Finding:
     reasons: tuple[str, ...] = ()  # Why no rule did better.
     advice: str | None = None
     dropped_checks: tuple[str, ...] = ()  # Checks of values that `validate` would keep.
+    layer: str | None = None  # The Keras layers that lead to the node, as in "model/dense".
+    library_source: str | None = None  # "file:line" in the library that `source` calls.
+    others: tuple[str, ...] = ()  # The further nodes that have this cause.
+    share: float | None = None  # Of the stock step's time, if that was profiled.
 
 
 @dataclass
@@ -53,6 +58,12 @@ class Findings:
     # What the HTML page draws. It is not part of the JSON.
     changes: dict[Finding, Change] = field(default_factory=dict, repr=False, compare=False)
     tuning: Tuning | None = None
+    profile: Profile | None = None
+
+    def revise(self, revised: Mapping[Finding, Finding]) -> None:
+        """Replaces findings, and keeps their pictures."""
+        self.findings = [revised.get(finding, finding) for finding in self.findings]
+        self.changes = {revised.get(old, old): change for old, change in self.changes.items()}
 
     @property
     def problems(self) -> list[Finding]:

@@ -14,6 +14,8 @@ _MAX_SCOPES = 20  # Name scopes are cut off at the depth that gives at most this
 _MAX_DEPTH = 3  # Below it the scopes are mostly TensorFlow's own.
 _GRADIENT_SCOPE = re.compile("^(gradient_tape|gradients)/")  # A layer's gradient goes with it.
 _SEVERITIES = list(Severity)
+_GRAVE = (Severity.CRASH, Severity.RECOMPILE)
+_SITE = re.compile(r".*[/\\](site|dist)-packages[/\\]")
 
 
 @dataclass(eq=False)
@@ -26,6 +28,30 @@ class Entry:
     @property
     def first(self) -> Finding:
         return self.findings[0]
+
+    @property
+    def node_count(self) -> int:
+        return sum(1 + len(finding.others) for finding in self.findings)
+
+    @property
+    def share(self) -> float | None:
+        shares = [finding.share for finding in self.findings if finding.share is not None]
+        return sum(shares) if shares else None
+
+    @property
+    def inside(self) -> str | None:
+        """The layer and the library's line, where the user's own line only calls them."""
+        line, layer = self.first.library_source, self.first.layer
+        parts = [f"layer {layer}"] if layer else []
+        parts += [_SITE.sub("", _relative(line))] if line else []
+        return ", ".join(parts) or None
+
+    @property
+    def urgency(self) -> tuple[int, float, tuple[int, bool]]:
+        """What still crashes or recompiles leads. Then come crashes, and then what costs most."""
+        severity, is_left = self.first.severity, self.first.action == Action.LEFT
+        tier = 0 if is_left and severity in _GRAVE else 1 if severity == Severity.CRASH else 2
+        return tier, -(self.share or 0), rank(self.first)
 
 
 def rank(finding: Finding) -> tuple[int, bool]:
@@ -40,7 +66,7 @@ def entries(findings: Sequence[Finding]) -> list[Entry]:
     for finding in sorted(findings, key=rank):
         place = _relative(finding.source) if finding.source else _scope(finding, depth)
         found.setdefault((place, _gist(finding)), Entry(place, [])).findings.append(finding)
-    return list(found.values())
+    return sorted(found.values(), key=lambda entry: entry.urgency)
 
 
 def by_place(chosen: Iterable[Entry]) -> dict[str, list[Entry]]:
@@ -52,7 +78,7 @@ def by_place(chosen: Iterable[Entry]) -> dict[str, list[Entry]]:
 
 
 def _gist(finding: Finding) -> Finding:
-    gist = dataclasses.replace(finding, node="", function=None)
+    gist = dataclasses.replace(finding, node="", function=None, layer=None, others=(), share=None)
     if finding.severity == Severity.HARMLESS:
         return dataclasses.replace(gist, op="", message=finding.message.removeprefix(finding.op))
     return gist

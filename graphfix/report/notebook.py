@@ -27,8 +27,8 @@ def html(report: Findings) -> str:
     counts = wording.severity_counts(report)
     badges = " ".join(_badge(severity, f": {count:,}") for severity, count in counts.items())
     parts = [f"<p><b>{_text(wording.headline(report))}</b></p><p>{badges}</p>"]
-    if tuning := wording.tuning(report):
-        parts.append(f"<p>{'<br>'.join(map(_text, tuning))}</p>")
+    if measured := wording.measured(report):
+        parts.append(f"<p>{'<br>'.join(map(_text, measured))}</p>")
     for index, (place, own) in enumerate(by_place(ranked[:_ENTRIES_SHOWN]).items()):
         count = counted(sum(len(entry.findings) for entry in own), "finding")
         parts.append(
@@ -44,9 +44,10 @@ def html(report: Findings) -> str:
 
 
 def _entry(report: Findings, entry: Entry) -> str:
-    first, others = entry.first, len(entry.findings) - 1
+    first, others = entry.first, entry.node_count - 1
     lines = [
         f"{_badge(first.severity)} {_text(first.message)} <code>[{_text(first.code)}]</code>",
+        *map(_text, wording.setting(entry)),
         f"at <code>{_text(wording.node_name(first))}</code>"
         + f" and {others:,} more" * (others > 0),
         *map(_text, wording.outcome(report, first)),

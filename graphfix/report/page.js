@@ -13,8 +13,8 @@ const colours = new Map(data.severities.map(({ name, colour }) => [name, colour]
 const hiddenSeverities = new Set();
 const entries = data.places.flatMap((place) =>
   place.entries.map((entry) => {
-    const { code, op, message, outcome } = entry;
-    const words = [place.name, code, op, message, ...outcome].join("\n").toLowerCase();
+    const { code, op, message, setting, outcome } = entry;
+    const words = [place.name, code, op, message, ...setting, ...outcome].join("\n").toLowerCase();
     return { ...entry, place: place.name, words };
   }),
 );
@@ -73,7 +73,23 @@ function drawSketch(sketch, whenAbsent) {
   return [svg, ...remarks.map((remark) => element("p", remark))];
 }
 
+function drawExcerpt({ name, first, marked, lines }) {
+  const listing = element("pre");
+  lines.forEach((line, index) => {
+    const number = first + index;
+    const text = `${String(number).padStart(4)}  ${line}\n`;
+    listing.append(element(number === marked ? "mark" : "span", text));
+  });
+  const figure = element("figure");
+  figure.append(element("figcaption", name), listing);
+  return figure;
+}
+
 function showNode(index) {
+  const { others } = chosen.nodes[index];
+  byId("others").hidden = others.length === 0;
+  byId("others").firstElementChild.textContent = `${others.length} more with this cause`;
+  byId("others").lastElementChild.textContent = others.join(", ");
   const [before, after] = chosen.nodes[index].sketches;
   byId("sketches").hidden = byId("legend").hidden = !before;
   if (!before) return;
@@ -88,7 +104,9 @@ function showNode(index) {
 
 const query = () => byId("search").value.trim().toLowerCase();
 const matchingNode = (entry, text) =>
-  entry.nodes.findIndex((node) => node.name.toLowerCase().includes(text));
+  entry.nodes.findIndex(({ name, others }) =>
+    [name, ...others].some((node) => node.toLowerCase().includes(text)),
+  );
 
 function choose(entry, button) {
   chosen = entry;
@@ -96,7 +114,9 @@ function choose(entry, button) {
   button.setAttribute("aria-current", "true");
   for (const id of ["severity", "message", "code", "place"]) byId(id).textContent = entry[id];
   byId("severity").style.background = colours.get(entry.severity);
-  byId("outcome").replaceChildren(...entry.outcome.map((line) => element("li", line)));
+  const lines = [...entry.setting, ...entry.outcome];
+  byId("outcome").replaceChildren(...lines.map((line) => element("li", line)));
+  byId("excerpts").replaceChildren(...entry.excerpts.map(drawExcerpt));
   const nodes = byId("nodes");
   nodes.replaceChildren();
   for (const node of entry.nodes) nodes.append(element("option", node.name));
@@ -106,8 +126,9 @@ function choose(entry, button) {
 
 function entryButton(entry) {
   const button = element("button", entry.message, "entry");
-  const count = entry.nodes.length > 1 ? `${entry.nodes.length.toLocaleString("en")} nodes, ` : "";
-  button.append(element("small", `${count}${entry.severity}, ${entry.outcome[0]}`));
+  const share = entry.share ? `${entry.share} of the time, ` : "";
+  const count = entry.count > 1 ? `${entry.count.toLocaleString("en")} nodes, ` : "";
+  button.append(element("small", `${share}${count}${entry.severity}, ${entry.outcome[0]}`));
   button.style.borderColor = colours.get(entry.severity);
   button.addEventListener("click", () => choose(entry, button));
   return button;
@@ -169,6 +190,7 @@ function stepThroughList(event) {
 }
 
 byId("headline").textContent = data.headline;
+byId("measured").append(...data.measured.map((line) => element("p", line)));
 byId("severities").append(...data.severities.map(severityButton));
 byId("legend").append(
   ...Object.entries(data.legend).map(([where, text]) => element("span", text, where)),

@@ -15,6 +15,7 @@ from typing import Any
 from graphfix.errors import InputError
 from graphfix.report import wording
 from graphfix.report.drawing import BOX_HEIGHT, BOX_WIDTH, lay_out
+from graphfix.report.excerpts import excerpt
 from graphfix.report.findings import Finding, Findings, printable
 from graphfix.report.grouping import Entry, by_place, entries
 from graphfix.report.notebook import COLOURS
@@ -25,6 +26,7 @@ _LEGENDS = {
     "xla": {"device": "compiled by XLA", "host": "outside XLA"},
     "tpu": {"device": "on the TPU", "host": "on the host"},
     "cpu": {"host": "on the host"},
+    **{name: {"device": "converts", "host": "does not convert"} for name in ("tflite", "onnx")},
 }
 _GPU_LEGEND = {"device": "on the GPU", "host": "on the host"}
 _GENERATOR = b'<meta name="generator" content="graphfix">'
@@ -100,7 +102,8 @@ class _Content:
                 {"name": severity.value, "count": count, "colour": COLOURS[severity]}
                 for severity, count in wording.severity_counts(report).items()
             ],
-            "notes": [printable(note) for note in (*wording.tuning(report), *report.notes)],
+            "measured": [printable(line) for line in wording.measured(report)],
+            "notes": [printable(note) for note in report.notes],
             "legend": {**_LEGENDS.get(report.target, _GPU_LEGEND), "nowhere": "crashes"},
             "places": places,
             "boxSize": [BOX_WIDTH, BOX_HEIGHT],
@@ -113,12 +116,17 @@ class _Content:
 
     def _entry(self, entry: Entry) -> dict[str, Any]:
         first = entry.first
+        sources = first.source, first.library_source
         return {
             "severity": first.severity.value,
             "code": printable(first.code),
             "op": printable(first.op),
             "message": printable(first.message),
             "outcome": [printable(line) for line in wording.outcome(self._report, first)],
+            "setting": [printable(line) for line in wording.setting(entry)],
+            "share": None if entry.share is None else wording.percent(entry.share),
+            "excerpts": list(filter(None, map(excerpt, filter(None, sources)))),
+            "count": entry.node_count,
             "nodes": [self._node(finding) for finding in entry.findings],
         }
 
@@ -126,7 +134,8 @@ class _Content:
         change = self._report.changes.get(finding)
         sketches = [self._sketch(sketch) for sketch in change or ()]
         name = f"{wording.node_name(finding)} ({finding.op})"
-        return {"name": printable(name), "sketches": sketches}
+        others = [printable(other) for other in finding.others]
+        return {"name": printable(name), "others": others, "sketches": sketches}
 
     def _sketch(self, sketch: Sketch) -> dict[str, Any]:
         shape = len(sketch.boxes), sketch.edges

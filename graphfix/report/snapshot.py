@@ -15,6 +15,7 @@ from graphfix.report.sketches import Box, Edge, Sketch, Where
 from graphfix.targets.target import Fallback, Target
 
 _MAX_SUBJECTS = 12  # The middle of a longer replacement is folded into a box for each device.
+_FEW_SUBJECTS = 3  # Among more, the work on indices and sizes is folded too.
 _MAX_NEIGHBOURS = 8
 _MAX_DEGREE = 100  # Edges looked at for one node, which may be next to thousands of findings.
 _ROLES = {ARG: "argument", RESULT: "result"}
@@ -26,6 +27,12 @@ class _Wiring(NamedTuple):
     proto: Any
     inputs: tuple[Value, ...]
     controls: tuple[Node, ...]
+
+
+def _is_plumbing(node: Node) -> bool:
+    """Whether the node gives only indices, sizes or masks, or checks them."""
+    is_index = (d is not None and (d.is_integer or d.is_bool) for d in node.output_dtypes)
+    return node.op in ("Assert", "NoOp") or (bool(node.outputs) and all(is_index))
 
 
 class Snapshot:
@@ -102,12 +109,18 @@ class Snapshot:
         if len(subjects) == 1:
             further = (n for n in self.around([*subjects, *shown]) if n not in near)
             shown = [*shown, *further][:_MAX_NEIGHBOURS]
+        folds: dict[tuple[Where, bool], list[Node]] = {}
+        own = []
+        for node in subjects:
+            if len(subjects) > _FEW_SUBJECTS and _is_plumbing(node):
+                folds.setdefault((where(node), True), []).append(node)
+            else:
+                own.append(node)
         half = _MAX_SUBJECTS // 2
-        folded = subjects[half:-half] if len(subjects) > _MAX_SUBJECTS + 1 else []
-        folds: dict[Where, list[Node]] = {}
-        for node in folded:
-            folds.setdefault(where(node), []).append(node)
-        own = [*subjects[:half], *subjects[-half:]] if folded else subjects
+        if len(own) > _MAX_SUBJECTS + 1:
+            for node in own[half:-half]:
+                folds.setdefault((where(node), False), []).append(node)
+            own = [*own[:half], *own[-half:]]
         groups = [*([node] for node in own), *folds.values(), *([node] for node in shown)]
         boxes = [
             Box(*self._label(group), where(group[0]), index < len(groups) - len(shown))
@@ -118,9 +131,8 @@ class Snapshot:
     def _label(self, group: Sequence[Node]) -> tuple[str, str]:
         names = [self.wiring[node].proto.op for node in group]
         if len(group) > 1:
-            return f"{len(group)} more nodes", ", ".join(
-                op for op, _ in Counter(names).most_common(2)
-            )
+            kind = "index ops" if all(map(_is_plumbing, group)) else "more nodes"
+            return f"{len(group)} {kind}", ", ".join(op for op, _ in Counter(names).most_common(2))
         return _ROLES.get(names[0], names[0]), group[0].name
 
     def _edges(self, groups: Sequence[Sequence[Node]]) -> tuple[Edge, ...]:

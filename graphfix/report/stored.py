@@ -7,11 +7,13 @@ from typing import Any
 
 from graphfix.errors import InputError
 from graphfix.report.findings import Action, Finding, Findings, Severity
-from graphfix.report.tuning import Trial, Tuning
+from graphfix.report.measures import Profile, Trial, Tuning
 from graphfix.stored_json import choice, field, parse, strings
 
 # It goes up when a field is removed or changes its meaning. A reader ignores fields that are new.
 FORMAT_VERSION = 1
+# A stored finding may lack these.
+_NEWER_FIELDS: dict[str, Any] = {"layer": None, "library_source": None, "others": [], "share": None}
 
 
 def encode(report: Findings) -> dict[str, Any]:
@@ -22,6 +24,7 @@ def encode(report: Findings) -> dict[str, Any]:
         "findings": [dataclasses.asdict(finding) for finding in report.findings],
         "notes": report.notes,
         **({"tuning": dataclasses.asdict(report.tuning)} if report.tuning else {}),
+        **({"profile": dataclasses.asdict(report.profile)} if report.profile else {}),
     }
 
 
@@ -35,6 +38,7 @@ def decode(text: str | bytes) -> dict[str, Any]:
             "findings": [_finding(entry) for entry in field(data, "findings", list)],
             "notes": list(strings(data, "notes")),
             "tuning": _tuning(data["tuning"]) if "tuning" in data else None,
+            "profile": _profile(data["profile"]) if "profile" in data else None,
         }
     except ValueError as error:
         raise InputError(f"not a graphfix report: {error}") from error
@@ -56,13 +60,26 @@ def _tuning(entry: Any) -> Tuning:
     return Tuning(tuple(trials), winner, refused)
 
 
+def _profile(entry: Any) -> Profile:
+    shares = field(entry, "elsewhere", dict)
+    return Profile(
+        field(entry, "device", str),
+        field(entry, "before", float, int, type(None)),
+        field(entry, "after", float, int),
+        {op: field(shares, op, float, int) for op in shares},
+    )
+
+
 def _finding(entry: Any) -> Finding:
-    optional = ("function", "source", "rule", "advice")
+    optional = ("function", "source", "rule", "advice", "layer", "library_source")
+    entry = {**_NEWER_FIELDS, **entry} if isinstance(entry, dict) else entry
     return Finding(
         severity=Severity(choice(entry, "severity", [item.value for item in Severity])),
         action=Action(choice(entry, "action", [item.value for item in Action])),
         reasons=strings(entry, "reasons"),
         dropped_checks=strings(entry, "dropped_checks"),
+        others=strings(entry, "others"),
+        share=field(entry, "share", float, int, type(None)),
         **{name: field(entry, name, str) for name in ("code", "message", "node", "op")},
         **{name: field(entry, name, str, type(None)) for name in optional},
     )

@@ -127,7 +127,7 @@ def _varied(ranked: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
         else:
             is_left = not is_harmless and entry.first.action != Action.REWRITTEN
             waits = bool(turns) and not (is_left and seen[kind] == 1)
-            turns[entry] = waits, rank(entry.first), seen[kind]
+            turns[entry] = waits, entry.urgency, seen[kind]
     return sorted(turns, key=turns.__getitem__), repeats
 
 
@@ -137,7 +137,7 @@ def _summary(report: Findings) -> list[Line]:
         spans += [(", ", ""), (severity.value, _STYLES[severity]), (f": {count:,}", "")]
     headline = Line(0, [(wording.headline(report), "bold")])
     lines = [headline, Line(2, spans[1:])] if spans else [headline]
-    for index, text in enumerate(wording.tuning(report)):
+    for index, text in enumerate(wording.measured(report)):
         lines.append(Line(2, [(text, "")]) if index else Line(0, [(text, "bold")]))
     return lines
 
@@ -149,6 +149,7 @@ def _places(report: Findings, chosen: Sequence[Entry], verbose: bool) -> list[Li
         for entry in own:
             first = entry.first
             lines.append(Line(2, _labelled(first, first.message)))
+            lines += [Line(4, [(text, "")]) for text in wording.setting(entry)]
             lines += [Line(4, [(f"at {name}", "dim")]) for name in _nodes(entry, verbose)]
             lines += [Line(4, [(text, "")]) for text in wording.outcome(report, first)]
     return lines
@@ -161,8 +162,9 @@ def _labelled(finding: Finding, text: str) -> list[tuple[str, str]]:
 
 def _nodes(entry: Entry, verbose: bool) -> list[str]:
     if verbose:
-        return [f"{wording.node_name(finding)} ({finding.op})" for finding in entry.findings]
-    name, others = wording.node_name(entry.first), len(entry.findings) - 1
+        return wording.node_names(entry)
+    name, others = wording.node_name(entry.first), entry.node_count - 1
+    name = name.removeprefix(f"{entry.first.layer}/") if entry.first.layer else name
     name = entry.first.node if len(name) > _NAME_LENGTH else name
     if len(name) > _NAME_LENGTH:
         name = f"{name[: _NAME_LENGTH // 2]}...{name[-_NAME_LENGTH // 2 :]}"

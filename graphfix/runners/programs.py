@@ -199,16 +199,16 @@ class FunctionProgram(Program):
 
     @contextmanager
     def warm(self, inputs: Inputs) -> Iterator[Callable[[], Any]]:
-        with self._session(inputs) as call:
+        with self._session(inputs, restarts=False) as call:
             yield lambda: (call(), tf.test.experimental.sync_devices())
 
     def on_host(self) -> Program:
         return dataclasses.replace(self, host=True)
 
     @contextmanager
-    def _session(self, inputs: Inputs) -> Iterator[Callable[[], Any]]:
+    def _session(self, inputs: Inputs, restarts: bool = True) -> Iterator[Callable[[], Any]]:
         concrete = self.concrete(inputs)
-        if any("seed" in node.attr and node.attr["seed"].i for node in _nodes(concrete)):
+        if restarts and any("seed" in n.attr and n.attr["seed"].i for n in _nodes(concrete)):
             _tf_private.restart_seeded_ops()
         function = transformed(concrete, stop_compiling) if self.host else self.function
         given = with_defaults(concrete, inputs) if self.host else inputs

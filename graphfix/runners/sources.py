@@ -110,6 +110,9 @@ def bind(program: Program, given: Any) -> Inputs:
 def _by_name(program: Program, given: Mapping[str, Any]) -> Inputs:
     specs = (program.signature() or Inputs()).kwargs
     arrays = {name.removesuffix(":0"): array for name, array in given.items()}
+    # A signature's `tokens.values` is the keyword `tokens_values`.
+    keywords = {getattr(spec, "name", None): name for name, spec in specs.items()}
+    arrays = {keywords.get(name, name): array for name, array in arrays.items()}
     for name in sorted(specs):
         if name not in arrays:
             hint = suggestion(name, arrays.keys() - specs.keys()).replace("did you mean", "is it")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -31,6 +30,7 @@ _SUM = "UnsortedSegmentSum"
 _ON_EDGES = "work is done for each edge that could be done for each node"
 _SLOW_KERNEL = "this sparse op has a slow CPU kernel"
 _ROW_PER_EDGE = "a segment op is slow on unsorted rows, and needs a row for each edge"
+_USE_KERNELS = 'pass strategy="custom" for a fused gather and sum, which is faster still'
 
 
 def _slow(apply: Callable[[Editor, Node], bool], message: str) -> _Rewrite:
@@ -122,30 +122,32 @@ def _is_segment_op(node: Node) -> bool:
 def _fuse(context: Context, graph: Graph) -> None:
     editor = Editor(context, graph)
     has_segments = any(_is_segment_op(node) for node in graph.nodes)
-    first: dict[tuple[str, str], Node] = {}
-    counts = Counter[tuple[str, str]]()
-    dropped: dict[tuple[str, str], list[str]] = {}
-    for rewrites in _rounds(has_segments and context.once(has_fused_kernels)):
+    has_kernels, is_changed = has_segments and context.once(has_fused_kernels), False
+    for rewrites in _rounds(has_kernels):
         editor.start_round()
         for node in live_nodes(graph):
             if node.op not in rewrites or not node.alive or not _may_replace(node):
                 continue
-            (apply, *finding), before, applied = rewrites[node.op], snapshot(node), False
+            (apply, code, message), before, applied = rewrites[node.op], snapshot(node), False
             with context.attempt(node) as attempt:
                 applied = apply(editor, node)
             if applied and attempt.failure is None:
-                first.setdefault(key := (finding[0], finding[1]), before)
-                counts[key] += 1
-                dropped.setdefault(key, []).extend(editor.dropped_checks)
-            editor.dropped_checks.clear()
-    if not first:
+                is_changed = True
+                may_fuse = code == "edge-rows" and context.options.strategy != "custom"
+                context.record(
+                    before,
+                    code,
+                    Severity.SLOW,
+                    Action.REWRITTEN,
+                    message,
+                    advice=_USE_KERNELS if may_fuse else None,
+                    dropped_checks=editor.dropped_checks,
+                    cause=(graph, message),
+                )
+            editor.dropped_checks = []
+    if not is_changed:
         raise Declined("nothing is gained")
     editor.release_shapes()
-    for (code, message), node in first.items():
-        others = counts[code, message] - 1
-        text = f"{message}; so it is at {others} more nodes" if others else message
-        checks = list(dict.fromkeys(dropped[code, message]))
-        context.record(node, code, Severity.SLOW, Action.REWRITTEN, text, dropped_checks=checks)
 
 
 def _may_replace(node: Node) -> bool:

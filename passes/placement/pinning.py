@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import cached_property
 
 import tensorflow as tf
@@ -83,7 +84,9 @@ class _Pinning:
         for node, leader in followers.items():
             self._report_follower(node, leader, needed[leader])
         for node in grown:
-            self._report_beside(node, "saves-copies", "saves copies by running on the host")
+            self._report_beside(
+                node, "saves-copies", "saves copies by running on the host", node.graph
+            )
         for node in (*needed, *followers, *grown):
             pin_to_host(node)
         self._free_calls()
@@ -169,9 +172,9 @@ class _Pinning:
             return
         if node in self._bypassed:
             message = f"{node.op} is bypassed, and stays only in case its name is fetched"
-            context.record(node, "bypassed", Severity.HARMLESS, Action.PINNED, message)
+            self._report_harmless(node, "bypassed", message, node.graph)
         elif not obstacle.numeric:
-            context.record(node, obstacle.code, Severity.HARMLESS, Action.PINNED, obstacle.reason)
+            self._report_harmless(node, obstacle.code, obstacle.reason, node.graph)
         else:
             handles_variants = bool(variants_at(node))
             context.record(
@@ -192,7 +195,7 @@ class _Pinning:
         computes = computes and not any(word in node.op for word in _INPUT_PIPELINE)
         is_heavy = is_call(node) or (computes and not is_light(node))
         if not is_heavy or node.op in _DECLARATIONS or not self._is_step(node):
-            self._report_beside(node, "colocated", message)
+            self._report_beside(node, "colocated", message, leader)
             return
         self._context.record(
             node,
@@ -202,12 +205,15 @@ class _Pinning:
             f"{node.op} {message}",
             reasons=[obstacle.reason],
             advice="remove the colocation, or keep the two from using one variable",
+            cause=leader,
         )
 
-    def _report_beside(self, node: Node, code: str, message: str) -> None:
+    def _report_beside(self, node: Node, code: str, message: str, cause: Hashable) -> None:
         if node.op not in _DECLARATIONS and self._is_step(node):
-            message = f"{node.op} {message}"
-            self._context.record(node, code, Severity.HARMLESS, Action.PINNED, message)
+            self._report_harmless(node, code, f"{node.op} {message}", cause)
+
+    def _report_harmless(self, node: Node, code: str, message: str, cause: Hashable) -> None:
+        self._context.record(node, code, Severity.HARMLESS, Action.PINNED, message, cause=cause)
 
 
 def _dtypes(node: Node) -> list[tf.DType]:

@@ -19,7 +19,7 @@ _FILE = re.compile(r"optimizer\w*[/\\](?:\w+[/\\])?(\w+)\.py$")
 def optimizer_of(node: Node) -> str:
     """By the file that made the node, or else by its op or its scope. It is only for the reader."""
     node = users_node(node)
-    files = [found[1] for filename, _ in frames_of(node) if (found := _FILE.search(filename))]
+    files = [found[1] for frame in frames_of(node) if (found := _FILE.search(frame.file))]
     for text in (*files, node.op, *node.name.split("/")):
         for name in _NAMES:
             if name.lower() in text.lower():

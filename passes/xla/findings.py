@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphfix.ext import Action, Context, Graph, Node, Severity
-from graphfix.ext.analysis import live_nodes, reachable_graphs, users_node
+from graphfix.ext.analysis import live_nodes, reachable_graphs, source_line, users_node
 from graphfix.ext.ir import ARG
 from graphfix.ext.targets import Obstacle
 
@@ -24,7 +24,8 @@ def report_outside(context: Context, node: Node, obstacle: Obstacle, failed: boo
         return
     if not obstacle.numeric:
         message = f"{obstacle.reason}, so it runs outside the compiled regions"
-        context.record(node, obstacle.code, Severity.HARMLESS, Action.PINNED, message)
+        found = obstacle.code, Severity.HARMLESS, Action.PINNED, message
+        context.record(node, *found, cause=node.graph)
         return
     reasons, advice = list(context.declines.get(node, ())), None
     if obstacle.code == "no-kernel" and not node.callees:
@@ -34,7 +35,10 @@ def report_outside(context: Context, node: Node, obstacle: Obstacle, failed: boo
     action = Action.REWRITTEN if obstacle.code == "data-dependent-size" else Action.PINNED
     severity = Severity.CRASH if failed or action == Action.PINNED else Severity.HARMLESS
     message = f"{obstacle.reason}, so {node.op} runs outside the compiled regions"
-    context.record(node, obstacle.code, severity, action, message, reasons=reasons, advice=advice)
+    # A loop or a cond stays outside for the same reason as its gradient, and as what is in them.
+    found = obstacle.code, severity, action, message
+    cause = source_line(node), obstacle.reason
+    context.record(node, *found, reasons=reasons, advice=advice, cause=cause)
 
 
 def report_left(context: Context, node: Node, obstacle: Obstacle) -> None:

@@ -13,9 +13,9 @@ from rich.console import Console
 
 import graphfix
 from graphfix.report.findings import Action, Finding, Severity
+from graphfix.report.measures import Tuning
 from graphfix.report.report import Report
 from graphfix.report.terminal import SCREEN_LINES
-from graphfix.report.tuning import Tuning
 
 ROOT = Path(__file__).parents[2]
 SCHEMA = json.loads((ROOT / "graphfix/report/report.schema.json").read_text())

@@ -10,8 +10,9 @@ from graphfix.engine.context import Context
 from graphfix.engine.driver import Driver
 from graphfix.engine.garbage import collector_paused
 from graphfix.errors import InputError, suggestion
-from graphfix.frontends.files import soundness
+from graphfix.frontends.files import serving, soundness
 from graphfix.frontends.files.legacy import report_legacy
+from graphfix.frontends.files.signatures import has_composites
 from graphfix.ir import ops
 from graphfix.ir.graph import Graph, Module
 from graphfix.ir.reader import read_graph_def
@@ -33,9 +34,12 @@ def rewrite_graph_def_in_place(graph_def: Any, driver: Driver) -> bool:
 
 
 def _rewritten_module(graph_def: Any, driver: Driver) -> Module:
+    if driver.options.plain_signatures:
+        raise InputError("`plain_signatures` is for a SavedModel; a GraphDef has no signatures")
     module = _read(graph_def)
     if driver.options.outputs is not None:
         _keep_only(module.main, driver.options.outputs)
+    soundness.check_structure(module)
     _run(module, driver)
     return module
 
@@ -56,33 +60,24 @@ def rewrite_meta_graph(meta_graph: Any, driver: Driver) -> bool:
     ]
     module.entry_points += [name for name in named if name in module.functions]
     for name, trace in objects.concrete_functions.items():
-        if _has_composites(trace.canonicalized_input_signature):
+        if has_composites(trace.canonicalized_input_signature):
             module.composite_entry_points.add(name)
     for saved in objects.nodes:
         # A saved custom gradient reads these tensors of the forward function by name.
         function = module.functions.get(saved.captured_tensor.concrete_function)
         if function is not None:
             function.protected.add(saved.captured_tensor.name.partition(":")[0])
-    _run(module, driver)
+    soundness.check_structure(module)
+    unservable = serving.unservable(meta_graph, module)
+    context = _run(module, driver)
+    has_gained = serving.prepare(context, meta_graph, unservable)
     if not module.changed:
-        return False
+        return has_gained
     rewritten = write_graph_def(module)
     meta_graph.graph_def.CopyFrom(rewritten)
     _update_op_list(meta_graph)
     _stop_compiling_split_functions(objects, module)
     return True
-
-
-def _has_composites(structure: Any) -> bool:
-    """Whether a StructuredValue holds the spec of a ragged or sparse tensor."""
-    spec = structure.type_spec_value
-    if structure.HasField("type_spec_value"):
-        is_one = spec.type_spec_class in (spec.RAGGED_TENSOR_SPEC, spec.SPARSE_TENSOR_SPEC)
-        return is_one or _has_composites(spec.type_state)
-    items = [*structure.list_value.values, *structure.tuple_value.values]
-    items += [*structure.dict_value.fields.values()]
-    items += [pair.value for pair in structure.named_tuple_value.values]
-    return any(map(_has_composites, items))
 
 
 def _stop_compiling_split_functions(objects: Any, module: Module) -> None:
@@ -103,10 +98,11 @@ def _read(graph_def: Any) -> Module:
     return module
 
 
-def _run(module: Module, driver: Driver) -> None:
-    soundness.check_structure(module)
+def _run(module: Module, driver: Driver) -> Context:
     driver.run(module)
-    report_legacy(Context(module, driver.target, driver.options, driver.report))
+    context = Context(module, driver.target, driver.options, driver.report)
+    report_legacy(context)
+    return context
 
 
 def _keep_only(graph: Graph, outputs: tuple[str, ...]) -> None:

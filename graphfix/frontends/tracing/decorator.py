@@ -109,6 +109,11 @@ class OptimizedFunction(_tf_private.InterceptedFunction):
             twin.stop_compiling()
         return twin
 
+    def as_stock(self) -> Twin:
+        twin = self.in_form()
+        twin.is_stock = True
+        return twin
+
     def retrace(self, like: Traced, form: Form | None, row_length: float | None = None) -> Traced:
         twin = self.in_form(form)
         twin.length = like.row_length if row_length is None else row_length

@@ -106,9 +106,9 @@ def _crashing_loops(module: Module) -> Iterator[tuple[Node, Node]]:
 def _raise_to_crash(report: Report, finding: Finding, crash: Node) -> None:
     message = f"{finding.message}, and {describe_crash(crash)} in its gradient"
     worse = dataclasses.replace(finding, severity=Severity.CRASH, message=message)
-    report.findings = [worse if other == finding else other for other in report.findings]
-    if finding in report.changes:
-        before, after = report.changes.pop(finding)
+    report.revise({finding: worse})
+    if worse in report.changes:
+        before, after = report.changes[worse]
         boxes = (
             box._replace(where=Where.NOWHERE) if box.is_subject else box for box in before.boxes
         )

@@ -24,8 +24,8 @@ from graphfix.frontends.tuning.effects import Effects, effects_of, hold_back
 from graphfix.frontends.tuning.forms import UNDER_DETERMINISM, Form, objection
 from graphfix.frontends.tuning.undo import Batches, restore_variables, save_variables
 from graphfix.ir.graph import Module
+from graphfix.report.measures import Tuning
 from graphfix.report.report import Report
-from graphfix.report.tuning import Tuning
 
 _QUIET_CALLS = 3  # A trace that is hardly used, as for an epoch's last batch, gets no other forms.
 

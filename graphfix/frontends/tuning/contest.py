@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from graphfix.engine.options import Options
 from graphfix.frontends.tuning.forms import Form
+from graphfix.report.measures import Trial, Tuning
 from graphfix.report.report import Report
-from graphfix.report.tuning import Trial, Tuning
 
 _Result = TypeVar("_Result")
 

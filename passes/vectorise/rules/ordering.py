@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import numpy as np
 import tensorflow as tf
 
 from graphfix.ext import Declined
 from graphfix.ext.ops import for_ops
 
 from ...common.gradients import take
+from ...common.sorting import position_dtype
 from ...common.widening import accumulating
 from ..lifting.blocks import Blocks
 from ..lifting.call import Call, LiftingRule, Result
@@ -47,9 +47,10 @@ def _arg_extreme(call: Call) -> Result:
         worst = tf.constant(scores.dtype.min if is_max else scores.dtype.max, scores.dtype)
         scores = tf.where(scores > worst if is_max else scores < worst, scores, worst)
     wins = tf.equal(scores, row_peaks("Max" if is_max else "Min", scores, partition))
-    # float64 holds any position exactly, and has the GPU kernel that int64 lacks.
-    places = leading(tf.cast(partition.flat_indices, tf.float64), scores.shape.rank)
-    first = tf.math.unsorted_segment_min(tf.where(wins, places, np.inf), partition.ids, count)
+    dtype = position_dtype("UnsortedSegmentMin")
+    places = leading(tf.cast(partition.flat_indices, dtype), scores.shape.rank)
+    places = tf.where(wins, places, tf.constant(dtype.max, dtype))
+    first = tf.math.unsorted_segment_min(places, partition.ids, count)
     local = tf.cast(first, tf.int64) - leading(partition.starts, scores.shape.rank)
     return PerRow(tf.cast(local, call.attr("output_type")))
 

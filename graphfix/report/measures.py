@@ -1,4 +1,4 @@
-"""What tuning measured and chose, as plain data."""
+"""What tuning and profiling measured, as plain data."""
 
 from __future__ import annotations
 
@@ -20,3 +20,13 @@ class Tuning:
     trials: tuple[Trial, ...] = ()
     winner: str | None = None  # None until it has settled.
     refused: str | None = None  # Why nothing is tuned.
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One step on the user's inputs. Each finding has its own share."""
+
+    device: str  # What it ran on: "CPU", "GPU" or "emulated GPU".
+    before: float | None  # Seconds. None if stock fails there.
+    after: float
+    elsewhere: dict[str, float]  # The ops that take most time outside all findings, with shares.

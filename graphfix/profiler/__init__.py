@@ -1,0 +1,1 @@
+"""`graphfix.check`, which also measures a step if it is given inputs."""
