@@ -25,8 +25,12 @@ def output_of(example):
 
 def test_the_ragged_map_crashes_in_stock_and_then_runs(gpu):
     output = output_of("ragged_map.py")
-    assert re.search(r"stock: .*No unary variant unary_op function", output)
-    assert re.search(r"graphfix: \[ 70\. 224\.\]", output)
+    assert re.search(r"stock crashes: No unary variant unary_op function", output)
+    assert "trains: loss 259.0, 58.2, 14.6" in output
+
+
+def test_the_timed_steps_agree_with_stock():
+    assert len(re.findall(r"ms in stock, \d+ ms with graphfix", output_of("speed.py"))) == 2
 
 
 def test_the_sparse_graph_becomes_legal_and_keeps_its_result():
@@ -50,9 +54,12 @@ def test_the_code_of_a_page_runs(page, gpu, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
-    assert not [link for link in links if not (page.parent / link).exists()]
+def test_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        linked = page.parent / name if name else page
+        assert linked.exists(), name
+        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_the_readme_lists_every_page():

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from graphfix.engine.coverage import coverage
+from graphfix.engine.coverage import manual_page
 
 if __name__ == "__main__":
-    (Path(__file__).resolve().parents[1] / "docs" / "coverage.md").write_text(coverage())
+    (Path(__file__).resolve().parents[1] / "docs" / "coverage.md").write_text(manual_page())

@@ -34,6 +34,7 @@ _Result = TypeVar("_Result")
 
 # From this mean length of its rows on, a call may be given another form than one with shorter rows.
 LONG_ROW = 2048
+_COSTS = (Severity.MEMORY, Severity.SLOW)
 
 # Entered around each attempt, and may decline it. `verify` bisects the rewrites with it.
 supervisor: ContextVar[Callable[[Context, Node | None], AbstractContextManager[None]]] = ContextVar(
@@ -88,6 +89,7 @@ class Context:
         self.acting = ""  # The name of the rule or pass at work.
         self.declines: dict[Node, list[str]] = {}  # For the finding of a node that stays illegal.
         self.mends: list[Mend] = []  # Those in the trace hook included.
+        self.replaced_scopes: list[str] = []  # Of the loops that the trace hook rewrote.
         self._causes: dict[Hashable, _Cause] = {}
         self._fragments: dict[object, Fragment] = {}
         self._first_answers: dict[object, Any] = {}
@@ -199,9 +201,10 @@ class Context:
             journal.on_rollback(self._causes[key].followers.pop)
             return
         place = place_of(origin)
+        is_polish = action == Action.REWRITTEN and severity in _COSTS and self.is_generated(origin)
         finding = Finding(
             code,
-            severity,
+            Severity.HARMLESS if is_polish else severity,
             action,
             message,
             node=origin.name,
@@ -210,7 +213,7 @@ class Context:
             source=place.source,
             rule=self.acting,
             reasons=tuple(reasons),
-            advice=advice,
+            advice=None if is_polish else advice,
             dropped_checks=tuple(dropped_checks),
             layer=place.layer,
             library_source=place.library_source,
@@ -223,6 +226,14 @@ class Context:
         if action == Action.REWRITTEN:
             self.mends.append(Mend(finding.function, severity))
             journal.on_rollback(self.mends.pop)
+
+    def is_generated(self, node: Node) -> bool:
+        """Whether the trace hook put the node in a loop's place, or it is such a node's gradient.
+
+        The trace has lost its origin, and stock never runs it.
+        """
+        name = users_node(node).name.rpartition("gradient_tape/")[2]
+        return any(map(name.startswith, self.replaced_scopes))
 
     def name_followers(self) -> None:
         """Once all passes have run, gives each finding the other nodes of its cause."""

@@ -64,6 +64,31 @@ def coverage() -> str:
     return "\n\n".join(sections) + "\n"
 
 
+def manual_page() -> str:
+    """The same without the targets' columns, and with one line for each rule."""
+    rules = sorted(all_rules(), key=lambda rule: rule.name)
+
+    def listed(chosen: Iterable[Rule]) -> str:
+        return "\n".join(
+            f"- `{rule.name}`: {', '.join(rule.ops)}{_remarks(rule)}" for rule in chosen
+        )
+
+    sections = [
+        "# Rules and passes",
+        "These are the names that `only` and `skip` take. `graphfix rules` also says how each "
+        "rule works, and which targets need it.",
+        "## Passes",
+        "\n".join(f"- `{item.name}`: {item.summary}" for item in all_passes()),
+        "## Rules",
+        "A rule is tried where the target lacks the op, or `always` if it is faster. It declines "
+        "what is outside the limits in brackets.",
+        listed(rule for rule in rules if not rule.for_converters),
+        "For `tflite` and `onnx`, these come first:",
+        listed(rule for rule in rules if rule.for_converters),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
 def _op_rows(targets: Sequence[Target]) -> list[list[str]]:
     by_op: dict[str, list[Rule]] = {}
     for rule in all_rules():
@@ -99,8 +124,12 @@ def _data_types(op: str) -> tuple[str, list[tf.DType]]:
 
 
 def _with_limits(rule: Rule) -> str:
+    return rule.name + _remarks(rule)
+
+
+def _remarks(rule: Rule) -> str:
     remarks = "; ".join(filter(None, ["always" if rule.always else "", rule.limits]))
-    return f"{rule.name} ({remarks})" if remarks else rule.name
+    return f" ({remarks})" if remarks else ""
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

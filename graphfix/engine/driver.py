@@ -20,6 +20,7 @@ from graphfix.engine.options import Options
 from graphfix.engine.passes import Pass, Stage
 from graphfix.engine.registry import select
 from graphfix.errors import StrictError
+from graphfix.ir.functions import LOOPS
 from graphfix.ir.graph import Graph, Module
 from graphfix.report.findings import Action
 from graphfix.report.recorder import Sketcher
@@ -39,6 +40,7 @@ class Driver:
         self.selection = select(options)
         self.report = Report(self.target.name, notes=list(self.target.notes))
         self._mends: list[Mend] = []
+        self._replaced_scopes: list[str] = []
         self._sketcher = Sketcher(self.report, self.target)
 
     @property
@@ -49,6 +51,7 @@ class Driver:
     def run(self, module: Module) -> None:
         context = self._start(module)
         passes = self.selection.passes
+        context.replaced_scopes = self._replaced_scopes
         with self._sketcher.sketching(module):
             _run_passes(context, (item for item in passes if item.stage < Stage.PLACE))
             progress.step("applying rules")
@@ -60,8 +63,11 @@ class Driver:
     @_tf_private.v2_semantics()
     def run_tracing_passes(self, module: Module, on_one_loop: bool) -> None:
         context = self._start(module, on_one_loop)
+        known = len(self.report.findings)
         with self._sketcher.sketching(module, is_final=False):
             _run_passes(context, self.tracing_passes)
+        found = (f for f in self.report.findings[known:] if f.action == Action.REWRITTEN)
+        self._replaced_scopes += [f"{f.node}/" for f in found if f.op in LOOPS]
 
     def enforce_strict(self) -> None:
         pinned = [finding for finding in self.report.problems if finding.action == Action.PINNED]

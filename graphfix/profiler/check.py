@@ -23,7 +23,8 @@ from graphfix.frontends.tuning.effects import effects_of
 from graphfix.ir.graph import Module
 from graphfix.ir.reader import read_graph_def
 from graphfix.profiler.op_times import op_times
-from graphfix.profiler.shares import shares
+from graphfix.profiler.shares import NOTABLE, shares
+from graphfix.report.findings import Action, Finding, Severity
 from graphfix.report.measures import Profile
 from graphfix.report.report import Report
 from graphfix.runners.programs import FunctionProgram, Inputs, Program
@@ -112,7 +113,7 @@ def _measure(report: Report, stock: Program, rewritten: Program, inputs: Inputs)
     result = _module(rewritten, inputs)
     is_rebuilt = any(graph.is_compiled for graph in (result.main, *result.functions.values()))
     own, elsewhere = shares(report.problems, module, None if is_rebuilt else result, times)
-    report.revise({found: dataclasses.replace(found, share=share) for found, share in own.items()})
+    report.revise({finding: _weighed(finding, share) for finding, share in own.items()})
     report.profile = Profile(_device(), before if runs else None, after, elsewhere)
     if is_emulating():
         report.notes.append("times on the emulated GPU say nothing about a real one")
@@ -122,6 +123,12 @@ def _measure(report: Report, stock: Program, rewritten: Program, inputs: Inputs)
         )
     elif runs and after > _NOTICEABLY_SLOWER * before:
         report.notes.append("the rewrite is slower here: pass tune=True, or leave graphfix out")
+
+
+def _weighed(finding: Finding, share: float) -> Finding:
+    is_settled = finding.action == Action.REWRITTEN and finding.severity == Severity.SLOW
+    advice = None if is_settled and share < NOTABLE else finding.advice
+    return dataclasses.replace(finding, share=share, advice=advice)
 
 
 def _runs(program: Program, inputs: Inputs) -> bool:

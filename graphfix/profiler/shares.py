@@ -15,6 +15,7 @@ from graphfix.report.findings import Action, Finding
 
 _INLINED = re.compile(r"^(body|cond|then|else|branch\d+)/_\d+/")
 _OPS_NAMED = 3
+NOTABLE = 0.05  # A smaller share of a step is not worth anyone's work.
 
 
 def shares(
@@ -34,7 +35,7 @@ def shares(
             rest[op.kind.removeprefix("_Mkl").removeprefix("Native").lstrip("_")] += duration
         else:
             own[owner] += duration
-    costliest = {op: duration / total for op, duration in rest.most_common(_OPS_NAMED)}
+    costliest = {op: n / total for op, n in rest.most_common(_OPS_NAMED) if n / total >= NOTABLE}
     return {finding: own[finding] / total for finding in findings}, costliest
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -43,7 +44,7 @@ class Entry:
         """The layer and the library's line, where the user's own line only calls them."""
         line, layer = self.first.library_source, self.first.layer
         parts = [f"layer {layer}"] if layer else []
-        parts += [_SITE.sub("", _relative(line))] if line else []
+        parts += [_within_library(line)] if line else []
         return ", ".join(parts) or None
 
     @property
@@ -89,6 +90,12 @@ def _relative(source: str) -> str:
         return source.removeprefix(os.path.join(os.getcwd(), ""))
     except OSError:
         return source
+
+
+def _within_library(source: str) -> str:
+    """As in "spektral/layers/base.py:12"."""
+    folders = (os.path.join(folder, "") for folder in sys.path if folder)
+    return min((_SITE.sub("", source), *map(source.removeprefix, folders)), key=len)
 
 
 def _scope(finding: Finding, depth: int) -> str:

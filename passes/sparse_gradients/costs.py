@@ -50,12 +50,12 @@ def may_pay_to_hoist(table: Value) -> bool:
 
 
 def holds_nodes(context: Context, table: Value, axis: int = 0) -> bool:
-    """Whether the rows are the nodes of a graph network, for which a CPU has `fuse`.
+    """Whether the rows are the nodes of a graph network, whose work is best kept off the edges.
 
     They are if the user sums something for each of them. All rows are then needed anyway.
     """
     graph = table.node.graph
-    if not context.target.is_host or not graph.is_function or shape_of(table).is_fully_defined():
+    if not graph.is_function or shape_of(table).is_fully_defined():
         return False
     users = [node for node in _sums_of_rows(graph) if site_of(context, node) is None]
     if not users:

@@ -37,7 +37,11 @@ class ExplainDensification(Pass):
             site = site_of(context, node)
             if site is not None:
                 left.setdefault((site.gather.graph, site.gather.name), (site, node))
-        harmless = [(site, node) for site, node in left.values() if not _is_costly(site)]
+        harmless = [
+            (site, node)
+            for site, node in left.values()
+            if not _is_costly(site) and not context.is_generated(site.gather)
+        ]
         costly = [(site, node) for site, node in left.values() if _is_costly(site)]
         plans: dict[object, Plan] = {}
         for site, node in costly:

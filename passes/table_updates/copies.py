@@ -57,6 +57,5 @@ def _release(context: Context, handle: Value, accesses: list[Node]) -> None:
         release.origin = node
         graph.add_controls(node, [release])
         require_runnable(context, [release])
-    if whole:
         message = "this variable is also accessed by rows, so TensorFlow copies all of it here"
-        context.record(whole[0], "table-copy", Severity.SLOW, Action.REWRITTEN, message)
+        context.record(node, "table-copy", Severity.SLOW, Action.REWRITTEN, message, cause=handle)

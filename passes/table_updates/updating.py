@@ -61,13 +61,16 @@ def _update_tables(context: Context, graph: Graph, is_uncompiled: bool) -> None:
         with context.attempt(last) as attempt:
             if not is_uncompiled and not lazy:
                 raise Declined("XLA fuses the update by itself")
-            fixed = Severity.SLOW, Action.REWRITTEN
             if lazy:
                 text = f"{message}; as lazy_updates asks, only the rows looked up now change"
-                context.record(last, "lazy-update", *fixed, text)
+                code = "lazy-update"
             else:
                 text = f"{message}; the rows with no gradient now take a shorter way"
-                context.record(last, "table-sweep", *fixed, text, advice=advice)
+                code = "table-sweep"
+            for write in reversed(sweep.writes):
+                context.record(
+                    write, code, Severity.SLOW, Action.REWRITTEN, text, advice=advice, cause=last
+                )
             _replace(context, sweep, lazy, is_uncompiled)
         # A densification that stays has a finding of its own.
         if attempt.failure and is_training and all(node.stateful for node in sweep.sparse):

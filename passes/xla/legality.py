@@ -30,6 +30,8 @@ from .float_sizes import may_differ_in_length
 from .outline import is_region
 
 DROPPED_BY_XLA = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
+# Outside XLA, a cond's branches pass values to its gradient in these.
+OPTIONALS = frozenset({"OptionalFromValue", "OptionalGetValue", "OptionalNone"})
 _GROWING = frozenset({"ConcatV2", "Pad", "PadV2", "Slice", "StridedSlice", "Tile"})
 # XLA's lists hold elements of one shape.
 _RAGGED_LISTS = frozenset({"TensorListResize", "TensorListSplit"})

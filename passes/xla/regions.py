@@ -29,7 +29,7 @@ from . import findings
 from .buckets import pad_region
 from .devices import Devices
 from .inlining import inline_calls
-from .legality import Legality, has_open_sizes
+from .legality import OPTIONALS, Legality, has_open_sizes
 from .outline import is_region, outline, set_compiled
 from .schedule import Schedule, computes
 
@@ -208,8 +208,9 @@ class _Placer:
     def _arrange(self, schedule: Schedule, task: _Task, legality: Legality, must_pad: bool) -> None:
         has_loop = any(node.op in LOOPS for node in live_nodes(schedule.graph))
         for node, obstacle in schedule.obstacles.items():
-            # The lists of a loop stay outside with it, and its own finding says why.
-            if node.callees or obstacle.code != "tensor-list" or not has_loop:
+            # What a loop or a cond keeps for its gradient stays outside with it, which says why.
+            is_kept = node.op in OPTIONALS or (obstacle.code == "tensor-list" and has_loop)
+            if node.callees or not is_kept:
                 findings.report_outside(self._context, node, obstacle, task.failed)
         set_compiled(schedule.graph, False)
         if not self._outline_fewer(schedule, task, legality):

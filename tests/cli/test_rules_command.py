@@ -1,12 +1,10 @@
-"""`graphfix rules`, and the page that holds the same table."""
+"""`graphfix rules`, and the page that lists the rules."""
 
 from pathlib import Path
 
-import pytest
-import tensorflow as tf
-
 import graphfix
 from graphfix.cli.main import main
+from graphfix.engine.coverage import manual_page
 from graphfix.engine.registry import all_passes, all_rules
 
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
@@ -22,11 +20,8 @@ def rows(text):
     return {row[0].strip(): [cell.strip() for cell in row[1:]] for row in table}
 
 
-def test_the_page_is_not_stale(capsys):
-    page, release = PAGE.read_text(), ".".join(tf.__version__.split(".")[:2])
-    if f"those of TensorFlow {release}." not in page:
-        pytest.skip("the page shows the XLA kernels of another TensorFlow")
-    assert page == printed(capsys), "run tools/write_coverage.py"
+def test_the_page_is_not_stale():
+    assert PAGE.read_text() == manual_page(), "run tools/write_coverage.py"
 
 
 def test_every_rule_and_pass_is_listed_and_described(capsys):

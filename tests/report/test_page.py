@@ -102,6 +102,16 @@ def test_a_finding_is_drawn_before_and_after_by_device(opened, report, graphviz_
     assert len(page.texts("#after .edge")) >= len(boxes) - 1
 
 
+def test_the_source_stands_beside_a_finding_and_index_work_is_folded(opened, report):
+    page = opened(report)
+    page.find("#search").send_keys("raggedtensortotensor")
+    (marked,) = page.texts("#excerpts mark")
+    assert "padded = tf.tanh(rows.to_tensor())" in marked
+    assert "def mixed(rows):" in page.find("#excerpts pre").text
+    drawn = page.texts("#after .subject .op")
+    assert any(op.endswith("index ops") for op in drawn) and "Shape" not in drawn
+
+
 def test_the_list_follows_the_keys_and_the_filters(opened, report):
     page = opened(report)
     first = page.find("#message").text

@@ -6,7 +6,6 @@ import argparse
 import fnmatch
 import multiprocessing
 import os
-import statistics
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -19,7 +18,8 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 import tensorflow as tf
 
 from . import gathers, graphs, loops, measures, optimizers, per_example, tables
-from .scenario import GRAPHFIX, STOCK
+from .plot import in_a_file
+from .scenario import GRAPHFIX, GRAPHFIX_XLA, STOCK, STOCK_XLA
 
 # Each has other subjects, and so a table of its own.
 _GROUPS = [
@@ -28,7 +28,6 @@ _GROUPS = [
     {**graphs.SCENARIOS, **optimizers.SCENARIOS},
 ]
 SCENARIOS = {name: build for group in _GROUPS for name, build in group.items()}
-_FIRST_CALLS = 3
 
 
 def in_fresh_process(function: Callable[..., Any], name: str, *args: Any) -> Any:
@@ -42,23 +41,23 @@ def _on_scenario(function: Callable[..., Any], name: str, *args: Any) -> Any:
 
 
 def first_calls(name: str) -> measures.Figures:
-    subjects = (STOCK, GRAPHFIX)
-    runs = [
-        [in_fresh_process(measures.first_call, name, subject) for subject in subjects]
-        for _ in range(_FIRST_CALLS)
-    ]
-    medians = map(statistics.median, zip(*runs, strict=True))
-    return {"usual": dict(zip(subjects, medians, strict=True))}
+    subjects = (STOCK, GRAPHFIX, STOCK_XLA, GRAPHFIX_XLA)
+    return {"usual": {s: in_fresh_process(measures.first_call, name, s) for s in subjects}}
 
 
 # Each has its title, its decimals, and what takes it for a scenario.
 MEASURES: dict[str, tuple[str, int, Callable[[str], measures.Figures]]] = {
-    "time": ("Step time on the CPU, ms", 2, lambda n: in_fresh_process(measures.step_time, n)),
+    "time": ("Step time on the CPU, ms", 1, lambda n: in_fresh_process(measures.step_time, n)),
     "memory": ("Peak memory, MiB", 0, lambda n: in_fresh_process(measures.peak_memory, n)),
     "copies": (
         "Host-device copies in a step, on the emulated GPU",
         0,
         lambda n: in_fresh_process(measures.device_copies, n),
+    ),
+    "xla-time": (
+        "Warm step under XLA, ms",
+        1,
+        lambda n: in_fresh_process(measures.xla_step_time, n),
     ),
     "xla": (
         f"XLA compilations in {measures.STREAM_LENGTH} growing batches",
@@ -73,6 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m tools.benchmark", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="scenarios, such as 'sgd_*'")
     parser.add_argument("--only", choices=MEASURES, action="append", help="take just this measure")
+    parser.add_argument("--plot", metavar="FILE.svg", help="draw the step times; needs matplotlib")
     options = parser.parse_args()
     chosen = [s for s in SCENARIOS if any(fnmatch.fnmatch(s, p) for p in options.patterns)]
     if not chosen:
@@ -88,6 +88,8 @@ def main() -> None:
             print(*tables.table(own, decimals) if own else (), sep="\n", flush=True)
         if key == "time":
             print(*tables.summary(figures), sep="\n", flush=True)
+        if key == "time" and options.plot:
+            in_a_file(figures, options.plot)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .scenario import BY_HAND, LATE, PADDED, STOCK, TENSOR_ARRAY, Inputs, Scenario, normal, weights
+from .scenario import BY_HAND, PADDED, STOCK, TENSOR_ARRAY, Inputs, Scenario, normal, weights
 
 WIDTH = 32
 ROWS, MEAN_LENGTH = 256, 20
@@ -30,8 +30,6 @@ def skewed(rows: int, rng: np.random.Generator) -> Lengths:
 
 _LENGTHS: dict[str, Callable[[np.random.Generator], Lengths]] = {
     "even": partial(even, ROWS),
-    "skewed": partial(skewed, ROWS),
-    "even, 10x": partial(even, ROWS * 10),
     "skewed, 10x": partial(skewed, ROWS * 10),
 }
 LONG_ROWS = "4 long rows"
@@ -91,7 +89,7 @@ def _scenario(
     lengths = dict(_LENGTHS)
     if padded is not None:
         forms |= {TENSOR_ARRAY: indexed, PADDED: padded}
-        lengths[LONG_ROWS] = lengths[LONG_ROWS + LATE] = lambda _: np.full(4, 50_000)
+        lengths[LONG_ROWS] = lambda _: np.full(4, 50_000)
     return Scenario(
         {subject: step(form) for subject, form in forms.items()},
         signature,

@@ -17,28 +17,49 @@ import graphfix
 
 from .memory import peak_mib, return_freed_buffers
 from .peer import Peer
-from .scenario import GRAPHFIX, LATE, STOCK, TENSOR_ARRAY, Inputs, Scenario
+from .scenario import GRAPHFIX_XLA, STOCK, STOCK_XLA, TENSOR_ARRAY, Inputs, Scenario
 
 # By batch, then by subject. A subject that fails has None.
 Figures = dict[str, dict[str, float | None]]
 Build = Callable[[], Scenario]
 
 STREAM_LENGTH = 20
+_FAILS = object()
 _ROUNDS, _SECONDS_PER_TURN = 5, 0.05
 
 
 def step_time(build: Build) -> Figures:
     """Milliseconds. The subjects take turns, so that drift in the machine's speed meets all."""
-    figures: Figures = {}
-    for name, inputs, functions in _warmed_up(build()):
-        times: dict[str, list[float]] = {subject: [] for subject in functions}
-        for _ in range(_ROUNDS):
-            for subject, function in functions.items():
-                end = time.perf_counter() + _SECONDS_PER_TURN
-                while time.perf_counter() < end:
-                    times[subject].append(_seconds(function, inputs))
-        figures[name] = {subject: statistics.median(t) * 1e3 for subject, t in times.items()}
-    return figures
+    return {name: _in_turns(functions, inputs) for name, inputs, functions in _warmed_up(build())}
+
+
+def xla_step_time(build: Build) -> Figures:
+    """Milliseconds on the usual batch, with graphfix under `jit_compile=True`."""
+    scenario = build()
+    inputs = scenario.usual_batch()
+    functions = {s: scenario.function(s) for s in (STOCK, STOCK_XLA, GRAPHFIX_XLA)}
+    results = {subject: _result(function, inputs) for subject, function in functions.items()}
+    if scenario.is_stateless:
+        _require_equal(results[GRAPHFIX_XLA], results[STOCK], GRAPHFIX_XLA)
+    running = {subject: f for subject, f in functions.items() if results[subject] is not _FAILS}
+    return {"usual": dict.fromkeys(functions) | _in_turns(running, inputs)}
+
+
+def _result(function: Any, inputs: Inputs) -> Any:
+    try:
+        return function(*inputs)
+    except tf.errors.OpError:
+        return _FAILS
+
+
+def _in_turns(functions: dict[str, Any], inputs: Inputs) -> dict[str, float | None]:
+    times: dict[str, list[float]] = {subject: [] for subject in functions}
+    for _ in range(_ROUNDS):
+        for subject, function in functions.items():
+            end = time.perf_counter() + _SECONDS_PER_TURN
+            while time.perf_counter() < end:
+                times[subject].append(_seconds(function, inputs))
+    return {subject: statistics.median(own) * 1e3 for subject, own in times.items()}
 
 
 def peak_memory(build: Build) -> Figures:
@@ -107,26 +128,24 @@ def compilations(build: Build) -> Figures:
         return {"stream": {s: count(s) for s in scenario.subjects if s != TENSOR_ARRAY}}
 
 
-def first_call(build: Build, subject: str) -> float:
+def first_call(build: Build, subject: str) -> float | None:
     """Milliseconds to wrap, trace and run the step, graphfix's own imports included."""
     scenario = build()
     inputs = scenario.usual_batch()
-    return _seconds(lambda *batch: scenario.function(subject)(*batch), inputs) * 1e3
+    try:
+        return _seconds(lambda *batch: scenario.function(subject)(*batch), inputs) * 1e3
+    except tf.errors.OpError:
+        return None
 
 
 def _warmed_up(
     scenario: Scenario, largest_only: bool = False
 ) -> list[tuple[str, Inputs, dict[str, Any]]]:
-    shared = {subject: scenario.function(subject) for subject in scenario.subjects}
+    functions = {subject: scenario.function(subject) for subject in scenario.subjects}
     names = [name for name in scenario.batches if "10x" in name or not largest_only]
     warmed = []
     for name in names or scenario.batches:
         inputs = scenario.batches[name]()
-        # It decides by the first batch that it sees whether a loop is worth replacing.
-        functions = {**shared, GRAPHFIX: scenario.function(GRAPHFIX)}
-        if name.endswith(LATE):
-            functions = {subject: functions[subject] for subject in (STOCK, GRAPHFIX)}
-            functions[GRAPHFIX](*scenario.usual_batch())
         results = {subject: function(*inputs) for subject, function in functions.items()}
         for subject, result in results.items() if scenario.is_stateless else ():
             _require_equal(result, results[STOCK], subject)

@@ -17,22 +17,21 @@ Inputs = tuple[Any, ...]
 
 SUBJECTS = ("stock", "graphfix", "by hand", "TensorArray", "padded")
 STOCK, GRAPHFIX, BY_HAND, TENSOR_ARRAY, PADDED = SUBJECTS
-EXTRAS = ("fused", "lazy", "stock XLA", "PyTorch", "PyTorch CSR")
-FUSED, LAZY, STOCK_XLA, TORCH, TORCH_CSR = EXTRAS
+EXTRAS = ("fused", "lazy", "stock XLA", "graphfix XLA", "PyTorch", "PyTorch CSR")
+FUSED, LAZY, STOCK_XLA, GRAPHFIX_XLA, TORCH, TORCH_CSR = EXTRAS
 _OPTIONS: dict[str, Any] = {
     GRAPHFIX: {},
+    GRAPHFIX_XLA: {},
     FUSED: {"strategy": "custom"},
     LAZY: {"lazy_updates": True},
 }
-# Ends the name of a batch that comes only after the usual one has caused the trace.
-LATE = ", late"
 
 
 @dataclass(frozen=True)
 class Scenario:
     forms: dict[str, Callable[..., Any]]  # By subject. One without a form is given stock's.
     signature: list[Any]
-    batches: dict[str, Callable[[], Inputs]]  # The usual one comes first.
+    batches: dict[str, Callable[[], Inputs]]  # The usual one comes first, and causes the trace.
     # The batch of a stream at this multiple of the usual size, where sizes vary in training.
     stream: Callable[[float], Inputs] | None = None
     is_stateless: bool = True
@@ -53,7 +52,7 @@ class Scenario:
             return Peer(*self.peers[subject])
         form, compiled = (
             self.forms.get(subject, self.forms[STOCK]),
-            subject == STOCK_XLA or jit_compile,
+            subject in (STOCK_XLA, GRAPHFIX_XLA) or jit_compile,
         )
         function = tf.function(form, input_signature=self.signature, jit_compile=compiled)
         return graphfix.optimize(function, **_OPTIONS[subject]) if subject in _OPTIONS else function
