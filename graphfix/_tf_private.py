@@ -73,7 +73,7 @@ NEEDED = {
         executing_eagerly""",
     control_flow_ops: "XLAControlFlowContext",
     control_flow_util: "GraphOrParentsInXlaContext",
-    control_flow_util_v2: "run_as_function_for_tape_gradients",
+    control_flow_util_v2: "WhileBodyFuncGraph run_as_function_for_tape_gradients",
     device_util: "current",
     fingerprint_pb2: "FingerprintDef",
     func_graph: "FuncGraph._weak_variables FuncGraph.function_captures",
@@ -550,7 +550,9 @@ class _FinishingCache(function_cache.FunctionCache):
         found = super().lookup(function_type, (context, caller))
         if found is not None:
             return found
-        found = super().lookup(function_type, (context, caller._replace(has_tape=not caller[1])))
+        found = super().lookup(
+            function_type, (context, Caller(caller.compiles, not caller.has_tape))
+        )
         return None if found is None or found._graphfix_has_loops else found  # A tape is no matter.
 
     def generalize(self, context: Any, function_type: Any) -> Any:
@@ -721,6 +723,13 @@ DECODE_VARIANT = (
     (gen_ragged_conversion_ops, "ragged_tensor_from_variant"),
     (gen_sparse_ops, "deserialize_sparse"),
 )
+
+
+def is_traced_in_a_loop() -> bool:
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and not isinstance(graph, control_flow_util_v2.WhileBodyFuncGraph):
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
 
 
 def is_gradient_body(graph: tf.Graph) -> bool:

@@ -206,6 +206,7 @@ FOLDS: dict[str, Callable[..., Any]] = {
     "Slice": _slice,
     "Squeeze": lambda node, x: x.squeeze(tuple(node.attr("squeeze_dims")) or None),
     "StridedSlice": _strided_slice,
+    "Transpose": lambda _, x, order: x.transpose(_ints(order)),
     "Unpack": _unpack,
     "ZerosLike": lambda _, x: np.zeros(x.shape, object),
 }

@@ -192,8 +192,7 @@ class Tracer:
             if is_known:
                 ones = np.array([axis for axis, size in enumerate(own) if size == 1], object)
                 axes[side] = self._host_operand(axes[side].host, ones)
-            else:
-                axes[side].reduces_to = own
+            axes[side].reduces_to = own
         return axes
 
     def _host_operand(self, tensor: tf.Tensor, elements: Any) -> Operand:

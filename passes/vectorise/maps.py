@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphfix.ext import Action, Context, Declined, Node, Pass, Severity, Stage, replace
 from graphfix.ext.analysis import called_graphs, live_nodes, reachable_graphs, source_line
-from graphfix.ext.building import Spliced
+from graphfix.ext.building import Spliced, is_traced_in_a_loop
 from graphfix.ext.ir import LOOPS
 from graphfix.ext.targets import Fallback
 
@@ -83,7 +83,7 @@ def _flatten(context: Context, node: Node, singly: bool = False) -> None:
     detours = Detours(budget, node.callee("body") if singly else None)
     may_vary = _may_vary_in_size(context, node)
     policy = Policy(detour=detours if may_vary else None)
-    policy.uses_host_ops = may_vary and context.target.is_host
+    policy.uses_host_ops = may_vary and context.target.is_host and not _is_nested(context, node)
     flat = FlatMap(loop, context.row_length if context.target.is_host else 0, policy)
     if singly and context.target.compiles and not flat.has_variants:
         raise Declined("XLA may compile the loop whole, and no loop of varying pieces")
@@ -113,6 +113,14 @@ def _may_vary_in_size(context: Context, node: Node) -> bool:
         return context.target.fallback is Fallback.AROUND_REGIONS and not context.in_compiled_trace
     compiled = reachable_graphs(graph for graph in context.graphs() if graph.is_compiled)
     return not context.in_compiled_trace and node.graph not in compiled
+
+
+def _is_nested(context: Context, node: Node) -> bool:
+    """Whether a loop around this one may be vectorised next, and with it all that is emitted."""
+    if context.tracing:
+        return is_traced_in_a_loop()
+    loops = (n for graph in context.graphs() for n in graph.nodes if n.op in LOOPS)
+    return node.graph in reachable_graphs(loop.callee("body") for loop in loops)
 
 
 def _build(context: Context, flat: FlatMap, node: Node) -> Spliced:

@@ -52,10 +52,8 @@ def _bucketing(context: Context, ragged: bool, in_loop: bool) -> _Bucketing:
 
 def pad_region(context: Context, call: Node, ragged: bool = False, in_loop: bool = False) -> Node:
     """Replaces the call of a region, and returns the new call. Declines if it cannot."""
-    region, (ratio, remembers, starts_exact) = (
-        call.callee("f"),
-        _bucketing(context, ragged, in_loop),
-    )
+    region = call.callee("f")
+    ratio, remembers, starts_exact = _bucketing(context, ragged, in_loop)
     if _has_pruned_case(call):
         raise Declined("sizes choose the branch of a switch_case, and the others may not fit them")
     upstream = _size_arithmetic(call)
@@ -104,7 +102,9 @@ def pad_region(context: Context, call: Node, ragged: bool = False, in_loop: bool
         if node not in compiled and allocated_sizes(node):
             call.graph.add_controls(node, [*call.controls, *gates])
     if remembers and sizes.bucketed:
-        _remember_layouts(context, call, sizes, ladder)
+        # Where the code has checks, each of its results is an identity that waits for them.
+        bare = [v.node.inputs[0] if v.node.op == "Identity" else v for v in ladder]
+        _remember_layouts(context, call, sizes, bare)
     device = call.device
     replace(call, outputs, spliced.effects)
     call.graph.prune(value.node for value in ladder)

@@ -14,6 +14,9 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from graphfix.ext.analysis import CACHE
+from graphfix.ext.building import tagging
+
 from ..common.choice import choose
 from ..masked.costs import Costs
 from ..masked.sizes import LARGEST, SMALLEST
@@ -52,9 +55,10 @@ def chosen_layout(
         is_new = (price > costs.total(layout[None])[0]) | tf.equal(price, tf.int64.max)
         places = tf.gather(keys, tf.stack([(latest + 1) % _REMEMBERED, _REMEMBERED]))
         entries, taken = tf.stack([layout, tf.fill([count], latest + 1)]), tf.where(is_new, 2, 0)
-        stored = tf.raw_ops.LookupTableInsertV2(
-            table_handle=memory, keys=places[:taken], values=entries[:taken]
-        )
+        with tagging(CACHE):  # A branch does not inherit the tags around its cond.
+            stored = tf.raw_ops.LookupTableInsertV2(
+                table_handle=memory, keys=places[:taken], values=entries[:taken]
+            )
         with tf.control_dependencies([stored]):
             return tf.where(is_new, layout, cheapest)
 
@@ -82,10 +86,12 @@ def _with_room(
     terms, related = costs.terms(sizes[None]), np.equal.outer(families, families)
     shares = tf.reduce_sum(tf.transpose(terms) * costs.powers, 0)
     shares //= tf.reduce_sum(terms) // 100 + 1
+    growth = tf.where(tf.reduce_sum(shares) > 150, 2, 3)  # In rungs: fewer where sizes multiply.
+    # Equal sizes are as a rule one size under several symbols.
+    shares = tf.reduce_sum(tf.where(tf.equal(sizes, sizes[:, None]), shares, 0), axis=1)
     joined = costs.total(tf.maximum(known, sizes))
     near = (known[:, 0] >= 0) & (joined <= limit) & (joined <= 2 * costs.total(known))
     missed, own = tf.reduce_any(near), _rung(sizes)
-    growth = tf.where(tf.reduce_sum(shares) > 150, 2, 3)  # In rungs: fewer where sizes multiply.
     wanted = tf.where(missed, own + growth, _rung(sizes + sizes // 10))
     wanted = tf.where(shares < _MINOR_SHARE, own + _DOUBLED, wanted)
     # No size gets more than a larger one does.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -111,9 +111,10 @@ def hold_back(graph: Graph, lasting: dict[Node, str]) -> None:
     # A region cannot see a print or the like. It waits for one only on behalf of the results.
     unseen = {n for n in lasting if not n.callees and not any(map(_holds_variable, n.inputs))}
     for call in compiling:
-        awaited = [node for node in call.controls if node in unseen]
+        direct = _past_no_ops(call.controls)
+        awaited = [node for node in direct if node in unseen]
         if awaited and call.op in CALLS and call.callee("f").is_compiled:
-            controls = dict.fromkeys(c for node in (call, *awaited) for c in node.controls)
+            controls = dict.fromkeys([*direct, *(c for node in awaited for c in node.controls)])
             graph.set_inputs(call, call.inputs, [c for c in controls if c not in unseen])
             for node in awaited:
                 graph.add_effect(node)
@@ -123,3 +124,7 @@ def hold_back(graph: Graph, lasting: dict[Node, str]) -> None:
             raise Declined(f"{op} would run before XLA has compiled, and cannot be taken back")
         if compiling:
             graph.add_controls(node, compiling)
+
+
+def _past_no_ops(controls: Sequence[Node]) -> list[Node]:
+    return [c for n in controls for c in (_past_no_ops(n.controls) if n.op == "NoOp" else [n])]

@@ -57,8 +57,14 @@ def strides(shape: tf.Tensor) -> tf.Tensor:
 
 def flat_positions(indices: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
     """Row-major positions. An index beyond the shape lands past the end, not in the next row."""
-    inside = tf.reduce_all((indices >= 0) & (indices < shape), axis=1)
-    return tf.where(inside, tf.reduce_sum(indices * strides(shape), axis=1), product(shape))
+    axes = _by_axis(indices)
+    inside = tf.reduce_all((axes >= 0) & (axes < shape[:, None]), axis=0)
+    return tf.where(inside, tf.reduce_sum(axes * strides(shape)[:, None], axis=0), product(shape))
+
+
+def _by_axis(indices: tf.Tensor) -> tf.Tensor:
+    """A CPU is slow to broadcast along a short last axis."""
+    return tf.transpose(indices)
 
 
 def sort_keys(op: str, indices: tf.Tensor) -> tf.Tensor:
@@ -66,7 +72,7 @@ def sort_keys(op: str, indices: tf.Tensor) -> tf.Tensor:
 
     It counts within the box around the indices, since the kernels accept some beyond the shape.
     """
-    axes = tf.transpose(indices)  # A CPU is slow to broadcast along a short last axis.
+    axes = _by_axis(indices)
     # No GPU has Min for int64, and Grappler would turn the Max of a negation into one.
     lowest = -1 - tf.maximum(tf.reduce_max(-1 - axes, axis=1), -1)
     box = tf.maximum(tf.reduce_max(axes, axis=1), 0) - lowest + 1

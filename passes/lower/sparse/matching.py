@@ -47,9 +47,8 @@ def _merged(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
 
 def _search(rising: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
     """How many of `rising` are below each key."""
-    return tf.raw_ops.LowerBound(sorted_inputs=rising[None], values=keys[None], out_type=tf.int64)[
-        0
-    ]
+    found = tf.raw_ops.LowerBound(sorted_inputs=rising[None], values=keys[None], out_type=tf.int64)
+    return found[0]
 
 
 def _sorted(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:

@@ -11,7 +11,19 @@ from graphfix.ext.ops import Fails, Family, facts, for_ops, ops_of, product_axes
 
 from ...common.gradients import dense_gradient, is_differentiable
 from ..operands import PaddingRule, Site
-from ..padded import Padded, along, as_index, buckets, fit, keep, positions, spread, take, valid
+from ..padded import (
+    Padded,
+    along,
+    as_index,
+    buckets,
+    fit,
+    keep,
+    positions,
+    replaced,
+    spread,
+    take,
+    valid,
+)
 from ..sizes import Dim, Size, bucket, is_static, maximum, may_differ, product, true_size
 
 # A gradient of zero passes through these as zero, once a product's padding is zero.
@@ -108,8 +120,27 @@ def _combined(site: Site, axes: list[int]) -> tf.Tensor:
 
 
 def _reduce(site: Site) -> Padded:
-    if site.node.op == "Sum" and site.operands[1].reduces_to is not None:
-        return _undo_broadcast(site, site.operands[1].reduces_to)
+    shape = site.operands[1].reduces_to if site.node.op == "Sum" else None
+    if shape is None:
+        return _reduced(site)
+    if site.operands[1].elements is None:
+        return _undo_broadcast(site, shape)
+    return _renamed(site, _reduced(site), shape)
+
+
+def _renamed(site: Site, x: Padded, shape: list[Dim | None]) -> Padded:
+    """The gradient of a broadcast has its input's sizes. Saying so spares its reshape a gather."""
+    axes, sizes = [a for a, dim in enumerate(x.dims) if dim != 1], [d for d in shape if d != 1]
+    if None in shape or len(shape) != site.data(0).rank or len(axes) != len(sizes):
+        return x
+    for axis, size in zip(axes, sizes, strict=True):
+        if size is not None and x.dims[axis] != size:
+            site.sizes.match(x.dims[axis], size)
+            x = Padded(fit(x.tensor, axis, bucket(size)), replaced(x.dims, axis, size))
+    return x
+
+
+def _reduced(site: Site) -> Padded:
     op, x, keeps = site.node.op, site.data(0), site.node.attr("keep_dims", False)
     axes = site.axes(1, x.rank)
     dims = [1 if a in axes else d for a, d in enumerate(x.dims) if keeps or a not in axes]

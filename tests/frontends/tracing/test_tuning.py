@@ -266,7 +266,7 @@ def test_a_method_keeps_its_general_signature_and_its_arguments(monkeypatch):
     model, total = Model(), tf.Variable(0.0)
     for size in range(1, CALLS + 2):
         assert model.add(tf.ones([size]), total, scale=2.0) == size * (size + 1)
-    assert model.add.report.tuning.winner == "xla"
+    assert model.add.report.tuning.winner == "xla", str(model.add.report)
 
 
 def test_stock_is_not_tried_where_it_crashes(monkeypatch, gpu):

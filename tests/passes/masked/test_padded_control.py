@@ -245,9 +245,7 @@ def test_an_update_in_a_branch_is_not_padded_and_runs_only_there():
     stock, ours = pair(program)
     assert_same(ours(*BATCHES[1]), stock(*BATCHES[1]))
     assert not total.numpy().any()
-    ((action, reason),) = recompiles(ours)
-    assert action == "left"
-    assert "AssignAddVariableOp" in reason
+    assert "AssignAddVariableOp" in why_outside(ours)
 
 
 def test_a_cond_that_passes_a_sparse_gradient_runs_outside():
@@ -458,7 +456,8 @@ def test_what_padding_would_break_is_not_padded(program, reason):
     stock, ours = pair(program)
     for args in EDGES[2:]:
         assert_same(ours(*args), stock(*args))
-    assert any(action == "left" and reason in why for action, why in recompiles(ours))
+    left = " ".join(why for action, why in recompiles(ours) if action == "left")
+    assert reason in left + why_outside(ours)
 
 
 def test_a_list_gets_no_nan_from_a_branch_that_is_not_taken():

@@ -421,10 +421,26 @@ def test_nothing_is_drawn_from_the_padding():
     np.testing.assert_allclose(np.bincount(classes[0]) / 12000, y[0] / np.sum(y[0]), atol=0.03)
 
 
+def slice_gradient(x, y, ids):
+    with tf.GradientTape() as tape:
+        tape.watch(y)
+        loss = tf.reduce_sum(tf.sin(tf.slice(y, [tf.shape(y)[0] // 2, 1], [-1, -1])))
+    return tape.gradient(loss, y)
+
+
+def test_the_gradient_of_a_slice_as_it_is_traced_for_xla():
+    compiled = tf.function(slice_gradient, input_signature=SIGNATURE, jit_compile=True)
+    optimized = graphfix.optimize(compiled)
+    for sizes in [(5, 7), (7, 2), (8, 8)]:
+        assert_same(optimized(*batch(*sizes)), slice_gradient(*batch(*sizes)))
+    assert "xla_regions" in optimized.report.fired and not optimized.report.remaining
+
+
 def test_each_rule_has_a_program_or_a_record():
     programs = [*PROGRAMS, noise, draws, updates(tf.Variable(tf.ones([9, 3], tf.float64)))]
     traces = [tf.function(p, autograph=False).get_concrete_function(*SIGNATURE) for p in programs]
     traces.append(tf.function(normalisation, autograph=False).get_concrete_function(*FLOAT32))
+    traces.append(tf.function(slice_gradient, jit_compile=True).get_concrete_function(*SIGNATURE))
     assert RULES.keys() - RECORDS.keys() - {op for trace in traces for op in ops_in(trace)} == set()
 
 

@@ -44,6 +44,22 @@ def test_every_layout_keeps_the_order_of_related_sizes_and_0_and_1():
     assert (buckets[:, :, None] <= buckets[:, None])[sizes[:, :, None] <= sizes[:, None]].all()
 
 
+def test_a_region_with_checks_of_sizes_uses_its_layout():
+    """A first dense batch is exact, so a ladder would give it the bucket 64."""
+    specs = [tf.TensorSpec([None, 3])] * 2
+    ours = graphfix.optimize(tf.function(lambda x, y: tf.sin(x * y), specs), target="xla")
+    graph = ours.get_concrete_function().graph
+    (region,) = (op for op in graph.get_operations() if "PartitionedCall" in op.type)
+    padded = [tensor.name for tensor in region.inputs if tensor.dtype == tf.float32]
+
+    def inputs(x, y):
+        fed = {given.name: value for given, value in zip(graph.inputs, (x, y), strict=True)}
+        return tf.graph_util.import_graph_def(graph.as_graph_def(), fed, padded)
+
+    x = tf.ones([37, 3])
+    assert [tensor.shape[0] for tensor in tf.function(inputs)(x, x)] == [37, 37]
+
+
 def second_derivative(x, y):
     with tf.GradientTape() as tape:
         tape.watch(x)
