@@ -71,4 +71,4 @@ def test_every_private_name_in_use_is_checked():
         and (node.attr.startswith("_") or getattr(node.value, "id", None) in modules)
     }
     checked = set(" ".join(_tf_private.NEEDED.values()).replace(".", " ").split())
-    assert used - checked == {"_original_collector"}  # graphfix's own.
+    assert used - checked == {"_graphfix_has_loops", "_original_collector"}  # graphfix's own.

@@ -192,10 +192,10 @@ class Context:
     ) -> None:
         """Adds a finding at the user's node behind `node`. Call it before that node is replaced.
 
-        Of the nodes that one pass records under one code and `cause`, the first has the finding.
+        In each function, the nodes that share a code and a `cause` get one finding, at the first.
         """
         origin, journal = users_node(node), self.module.journal
-        key = self.acting, code, severity, action, cause
+        key = self.acting, origin.graph, code, severity, action, cause
         if key in self._causes:
             self._causes[key].followers.append((origin.name, dropped_checks))
             journal.on_rollback(self._causes[key].followers.pop)

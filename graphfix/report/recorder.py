@@ -12,8 +12,6 @@ from graphfix.report.sketches import Change, Where
 from graphfix.report.snapshot import Key, Snapshot
 from graphfix.targets.target import Target
 
-_MAX_HARMLESS_PINS = 200  # A long chain may have thousands, and drawing them outweighs the rewrite.
-
 
 class Sketcher:
     def __init__(self, report: Findings, target: Target) -> None:
@@ -48,10 +46,6 @@ class Sketcher:
                 changes[finding] = Change(changes[finding].before, final.sketch(nodes, final.where))
 
 
-def _is_harmless_pin(finding: Finding) -> bool:
-    return (finding.severity, finding.action) == (Severity.HARMLESS, Action.PINNED)
-
-
 def _changes(
     findings: Sequence[Finding], before: Snapshot, after: Snapshot
 ) -> dict[Finding, Change]:
@@ -72,11 +66,7 @@ def _changes(
 
     old, new = before.by_origin(found), after.by_origin(found)
     changes = {}
-    pins = [key for key, own in found.items() if all(map(_is_harmless_pin, own))]
-    undrawn = set(pins[_MAX_HARMLESS_PINS:])
     for key, own in found.items():
-        if key in undrawn:
-            continue
         # Where nothing took a node's place, its neighbours show the gap.
         gap = [] if new[key] else [n for n in before.around(old[key]) if n in after.wiring]
         change = Change(

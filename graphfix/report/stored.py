@@ -12,7 +12,7 @@ from graphfix.stored_json import choice, field, parse, strings
 
 # It goes up when a field is removed or changes its meaning. A reader ignores fields that are new.
 FORMAT_VERSION = 1
-# A stored finding may lack these.
+# A finding is stored without these where they are empty.
 _NEWER_FIELDS: dict[str, Any] = {"layer": None, "library_source": None, "others": [], "share": None}
 
 
@@ -21,11 +21,16 @@ def encode(report: Findings) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "target": report.target,
         "applied": report.applied,
-        "findings": [dataclasses.asdict(finding) for finding in report.findings],
+        "findings": [_fields(finding) for finding in report.findings],
         "notes": report.notes,
         **({"tuning": dataclasses.asdict(report.tuning)} if report.tuning else {}),
         **({"profile": dataclasses.asdict(report.profile)} if report.profile else {}),
     }
+
+
+def _fields(finding: Finding) -> dict[str, Any]:
+    items = dataclasses.asdict(finding).items()
+    return {name: x for name, x in items if name not in _NEWER_FIELDS or x not in (None, ())}
 
 
 def decode(text: str | bytes) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphfix import _tf_private
+from graphfix.analysis.effects import CACHE
 from graphfix.analysis.reachability import device_graphs
 from graphfix.frontends.failures import FAILURES as FAILURES
 from graphfix.frontends.failures import cause_of as cause_of
@@ -150,7 +151,7 @@ class FunctionProgram(Program):
             yield changed
 
     def other_effects(self, inputs: Inputs) -> list[str]:
-        ops = {node.op for node in _nodes(self.concrete(inputs))}
+        ops = {node.op for node in _nodes(self.concrete(inputs)) if CACHE not in node.attr}
         return sorted(filter(_OTHER_EFFECTS.fullmatch, ops))
 
     def stand_beside(self, original: Program, inputs: Inputs) -> None:

@@ -45,8 +45,15 @@ def _report(context: Context, written: Iterable[Node], message: str) -> None:
     for node in dict.fromkeys(written):
         if check := _described(node):
             text = message.format(node.op)
-            found = "dropped-check", Severity.HARMLESS, Action.LEFT, text
-            context.record(node, *found, dropped_checks=[check], cause=(node.graph, text))
+            context.record(
+                node,
+                "dropped-check",
+                Severity.HARMLESS,
+                Action.LEFT,
+                text,
+                dropped_checks=[check],
+                cause=text,
+            )
 
 
 def _described(node: Node) -> str | None:

@@ -142,7 +142,7 @@ def _fuse(context: Context, graph: Graph) -> None:
                     message,
                     advice=_USE_KERNELS if may_fuse else None,
                     dropped_checks=editor.dropped_checks,
-                    cause=(graph, message),
+                    cause=message,
                 )
             editor.dropped_checks = []
     if not is_changed:

@@ -84,9 +84,7 @@ class _Pinning:
         for node, leader in followers.items():
             self._report_follower(node, leader, needed[leader])
         for node in grown:
-            self._report_beside(
-                node, "saves-copies", "saves copies by running on the host", node.graph
-            )
+            self._report_beside(node, "saves-copies", "saves copies by running on the host", "cut")
         for node in (*needed, *followers, *grown):
             pin_to_host(node)
         self._free_calls()
@@ -172,9 +170,9 @@ class _Pinning:
             return
         if node in self._bypassed:
             message = f"{node.op} is bypassed, and stays only in case its name is fetched"
-            self._report_harmless(node, "bypassed", message, node.graph)
+            self._report_harmless(node, "bypassed", message, "replaced")
         elif not obstacle.numeric:
-            self._report_harmless(node, obstacle.code, obstacle.reason, node.graph)
+            self._report_harmless(node, obstacle.code, obstacle.reason, node.op)
         else:
             handles_variants = bool(variants_at(node))
             context.record(

@@ -61,16 +61,14 @@ def _update_tables(context: Context, graph: Graph, is_uncompiled: bool) -> None:
         with context.attempt(last) as attempt:
             if not is_uncompiled and not lazy:
                 raise Declined("XLA fuses the update by itself")
-            if lazy:
-                text = f"{message}; as lazy_updates asks, only the rows looked up now change"
-                code = "lazy-update"
-            else:
-                text = f"{message}; the rows with no gradient now take a shorter way"
-                code = "table-sweep"
+            fixed = Severity.SLOW, Action.REWRITTEN
             for write in reversed(sweep.writes):
-                context.record(
-                    write, code, Severity.SLOW, Action.REWRITTEN, text, advice=advice, cause=last
-                )
+                if lazy:
+                    text = f"{message}; as lazy_updates asks, only the rows looked up now change"
+                    context.record(write, "lazy-update", *fixed, text, cause=last)
+                else:
+                    text = f"{message}; the rows with no gradient now take a shorter way"
+                    context.record(write, "table-sweep", *fixed, text, advice=advice, cause=last)
             _replace(context, sweep, lazy, is_uncompiled)
         # A densification that stays has a finding of its own.
         if attempt.failure and is_training and all(node.stateful for node in sweep.sparse):

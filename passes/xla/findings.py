@@ -16,7 +16,7 @@ from .legality import DROPPED_BY_XLA
 
 def report_outside(context: Context, node: Node, obstacle: Obstacle, failed: bool) -> None:
     """A node that runs between the regions. `failed`: stock XLA was asked, and could not."""
-    if obstacle.code in ("settled", "unknown-op") or node.op in (
+    if obstacle.code in ("compiled", "unknown-op") or node.op in (
         "Const",
         "Identity",
         "Placeholder",
@@ -24,8 +24,9 @@ def report_outside(context: Context, node: Node, obstacle: Obstacle, failed: boo
         return
     if not obstacle.numeric:
         message = f"{obstacle.reason}, so it runs outside the compiled regions"
-        found = obstacle.code, Severity.HARMLESS, Action.PINNED, message
-        context.record(node, *found, cause=node.graph)
+        context.record(
+            node, obstacle.code, Severity.HARMLESS, Action.PINNED, message, cause=message
+        )
         return
     reasons, advice = list(context.declines.get(node, ())), None
     if obstacle.code == "no-kernel" and not node.callees:
@@ -35,7 +36,6 @@ def report_outside(context: Context, node: Node, obstacle: Obstacle, failed: boo
     action = Action.REWRITTEN if obstacle.code == "data-dependent-size" else Action.PINNED
     severity = Severity.CRASH if failed or action == Action.PINNED else Severity.HARMLESS
     message = f"{obstacle.reason}, so {node.op} runs outside the compiled regions"
-    # A loop or a cond stays outside for the same reason as its gradient, and as what is in them.
     found = obstacle.code, severity, action, message
     cause = source_line(node), obstacle.reason
     context.record(node, *found, reasons=reasons, advice=advice, cause=cause)

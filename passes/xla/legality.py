@@ -100,7 +100,7 @@ class Legality:
         if node.op in _RAGGED_LISTS or _is_unbounded_list(node):
             return _obstacle("tensor-list", "XLA needs a TensorList of fixed length and shape")
         if is_region(node) or node.has_attr(UNCOMPILED):
-            return _harmless("settled", "it is a compiled region already, or not worth compiling")
+            return _harmless("compiled", "it is a compiled region already, or not worth compiling")
         if not (asked and self._xla_numbers) and _is_seeded(node):
             return _harmless("seeded-random", f"XLA would give {node.op} other numbers")
         if not (asked and self._xla_numbers) and may_differ_in_length(node):

@@ -156,15 +156,6 @@ def test_10000_nodes_make_a_small_document_in_which_each_finding_can_be_found(op
     assert "layer_998/n9989" in page.texts("#before .name")
 
 
-def test_only_so_many_harmless_pins_are_drawn():
-    with tf.Graph().as_default() as graph:
-        text = tf.compat.v1.placeholder(tf.string)
-        for _ in range(210):
-            text = tf.strings.lower(text)
-    report = graphfix.check(graph.as_graph_def())
-    assert len(report.findings) >= 210 and len(report.changes) == 200
-
-
 def test_under_xla_the_colours_say_what_is_compiled():
     def step(text, x):
         return tf.tanh(x * tf.strings.to_number(text))

@@ -35,6 +35,7 @@ def library(tmp_path, monkeypatch):
 
 def test_a_library_node_and_its_gradient_point_at_the_users_call(library):
     layer = library.Pad(name="widen")
+    layer(tf.ragged.constant([[1.0]]))  # Building it in a trace would take the scope's name.
 
     def step(rows):
         with tf.GradientTape() as tape:
@@ -52,10 +53,10 @@ def test_a_library_node_and_its_gradient_point_at_the_users_call(library):
 
 def test_nodes_with_one_cause_have_one_finding():
     def clean(text):
-        return tf.strings.length(tf.strings.strip(tf.strings.lower(text)))
+        return tf.strings.lower(tf.strings.lower(tf.strings.lower(text)))
 
     (finding,) = graphfix.check(clean, "gpu", inputs=tf.TensorSpec([None], tf.string)).findings
-    assert {finding.node, *finding.others} >= {"StringLower", "StringStrip", "StringLength"}
+    assert (finding.node, *finding.others) == ("StringLower", "StringLower_1", "StringLower_2")
 
 
 def test_a_layer_on_the_nodes_of_a_graph_is_not_moved_to_its_edges():

@@ -13,7 +13,7 @@ from rich.console import Console
 
 import graphfix
 from graphfix.report.findings import Action, Finding, Severity
-from graphfix.report.measures import Tuning
+from graphfix.report.measures import Profile, Tuning
 from graphfix.report.report import Report
 from graphfix.report.terminal import SCREEN_LINES
 
@@ -206,7 +206,11 @@ def test_fields_of_a_later_release_are_ignored():
 
 
 def test_the_schema_describes_all_that_is_written(large):
-    written = json.loads(dataclasses.replace(large, tuning=Tuning()).to_json())
+    placed = dataclasses.replace(large.findings[0], layer="dense", others=("b",), share=0.0)
+    measures = {"tuning": Tuning(), "profile": Profile("CPU", None, 0.1, {"MatMul": 0.5})}
+    whole = dataclasses.replace(large, findings=[placed, *large.findings], **measures)
+    written = json.loads(whole.to_json())
+    assert Report.from_json(whole.to_json()) == whole
     jsonschema.validate(written, SCHEMA)
     jsonschema.validate(json.loads(VERSION_1), SCHEMA)
     described = SCHEMA["$defs"]["finding"]["properties"]

@@ -30,12 +30,12 @@ class Unservable(NamedTuple):
 
 def unservable(meta_graph: Any, module: Module) -> list[Unservable]:
     """The signatures with a composite and no plain twin. Ask before the module is rewritten."""
-    found = []
-    for key, signature in sorted(meta_graph.signature_def.items()):
-        inputs = inputs_of(signature, module, meta_graph.object_graph_def)
-        outputs = outputs_of(signature)
-        is_plain = all(leaf.name == leaf.key or not leaf.whole for leaf in (*inputs, *outputs))
-        if not is_plain and key + _SUFFIX not in meta_graph.signature_def:
+    found, signatures = [], meta_graph.signature_def
+    done = {key for key in signatures if key + _SUFFIX in signatures}
+    for key in sorted(set(signatures) - done - {key + _SUFFIX for key in done}):
+        inputs = inputs_of(signatures[key], module, meta_graph.object_graph_def)
+        outputs = outputs_of(signatures[key])
+        if any(leaf.whole for leaf in (*inputs, *outputs)):
             found.append(Unservable(key, inputs, outputs))
     return found
 
@@ -133,7 +133,8 @@ def _caller(
     original: Graph, inputs: dict[int, Leaf], returned: list[Leaf], outputs: list[Leaf]
 ) -> Graph:
     """Calls `original`. `inputs` are by their slots there, and captures stay last."""
-    function, passed = functions.new_function(original.module, "plain_signature"), {}
+    # TensorFlow cannot make a fingerprint unless the name ends in a number, as the original's does.
+    function, passed = functions.new_function(original.module, f"__plain{original.name}"), {}
     for slot in (*inputs, *range(len(inputs), len(original.args))):
         arg = original.args[slot]
         name = inputs[slot].name if slot in inputs else arg.name
@@ -152,7 +153,8 @@ def _caller(
     function.add_effect(call)
     for leaf in outputs:
         function.add_result(call.outputs[returned.index(leaf)], leaf.name)
-    function = functions.register(function)
+    function.signature.name = function.name
+    original.module.add_function(function)
     original.module.entry_points.append(function.name)
     return function
 

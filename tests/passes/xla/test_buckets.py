@@ -75,7 +75,8 @@ def test_stock_tensorflow_compiles_forward_and_backward_once_per_bucket(saved, t
         text=True,
         check=True,
     )
-    assert done.stdout.split() == ["2"] * 5 + ["4"] * 3
+    # A layout that a batch has just missed gets room to grow.
+    assert done.stdout.split() == ["2"] * 2 + ["4"] * 4 + ["6"] * 2
 
 
 @pytest.mark.parametrize("ratio", [1.0001, 1.25, 2.0, 1e12])
