@@ -26,6 +26,7 @@ _LADDERS = [(2, 0), (2, 1), (1.6, 2), (2, 2), (1.4, 3), (1.6, 4), (1.4, 6), (1.2
 _LADDERS += [(1.4, 31), (1.15, 31)]
 _RUNGS = 32
 _MAX_KEYS = 8
+_HEIGHTS = SMALLEST * 8 ** np.arange(8, dtype=np.int64)
 # The bytes that a device works through in the time that it takes to start an op.
 _OP_ON_HOST, _OP_ON_DEVICE = 3e3, 1e6
 
@@ -64,7 +65,11 @@ def plan(work: Work, count: tf.Tensor, budget: float, may_unmask: bool) -> Plan:
     numbers = tf.cast(places, position_dtype("UnsortedSegmentMin"))
     firsts = tf.gather(tf.math.unsorted_segment_min(numbers, groups, tf.size(row_bytes)), groups)
     places -= tf.cast(firsts, tf.int64)
-    is_first = tf.equal(places % tf.gather(_rows_within(budget, row_bytes), groups), 0)
+    most = _rows_within(budget, row_bytes)
+    if current_target().compiles:
+        is_first = _starts_even_slice(places, groups, most)
+    else:
+        is_first = tf.equal(places % tf.gather(most, groups), 0)
     slice_ids = tf.cumsum(tf.maximum(tf.cast(is_first, tf.int64), tf.gather(large, order))) - 1
     return Plan(order, slice_ids, tf.cast(tf.reduce_sum(large), tf.int32) if may_unmask else None)
 
@@ -81,6 +86,17 @@ def _groups(work: Work, sizes: tf.Tensor, start_up: float) -> tuple[tf.Tensor, t
     return tf.gather(groups, tf.argmin(costs)), row_bytes
 
 
+def _starts_even_slice(places: tf.Tensor, groups: tf.Tensor, most: tf.Tensor) -> tf.Tensor:
+    """Cuts each group into up to four equal slices that are more than half of a `_HEIGHTS` entry.
+
+    XLA then compiles a width once for 2 to 32 rows, once for 33 to 256, and so on.
+    """
+    members = count_ids(groups, tf.size(most))
+    heights = tf.reduce_max(tf.where(2 * members[:, None] > _HEIGHTS, _HEIGHTS, SMALLEST), axis=1)
+    slices = tf.gather((members - 1) // tf.minimum(heights, most) + 1, groups)
+    return places * slices % tf.gather(members, groups) < slices
+
+
 def _rows_within(budget: float, row_bytes: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.clip_by_value(budget / tf.maximum(row_bytes, 1), 1, 2**31), tf.int64)
 
@@ -88,7 +104,7 @@ def _rows_within(budget: float, row_bytes: tf.Tensor) -> tf.Tensor:
 def _keys(logs: tf.Tensor) -> tf.Tensor:
     """For each ladder and row, a number that is equal where all of the sizes are on one rung."""
     if current_target().compiles:  # Its regions pad to powers of two, whatever the batch.
-        rungs = tf.math.ceil(tf.maximum(logs - math.log(SMALLEST), 0) / math.log(2) - 1e-4)
+        rungs = tf.math.ceil(tf.maximum(logs - math.log(2 * SMALLEST), 0) / math.log(2) - 1e-4)
         rungs = rungs[None]
     else:
         ratios, lowest = np.array(_LADDERS, np.float32).T[:, :, None, None]
