@@ -175,6 +175,7 @@ class _Placer:
             for cond in (node for node in live_nodes(function) if node.op in CASES | CONDS):
                 restate_shapes(cond)
         inline_calls(context, graph, task.asked)
+        _state_shapes_of_terms(graph)
         task.ragged |= any(node.op in SIZED_BY_DATA for node in live_nodes(graph))
         task.ragged |= any(value.node.op != ARG for value in sizing_of(graph).data)
         schedule = Schedule(graph, legality, self._on_device(task), task.asked, self._pads(task))
@@ -290,6 +291,16 @@ class _Placer:
                 inner.in_loop |= task.in_loop or node.op in LOOPS
                 inner.sees_one_item |= task.sees_one_item or _walks_items(node)
                 inner.is_body |= node.op not in CALLS or "api_implements" in callee.attrs
+
+
+def _state_shapes_of_terms(graph: Graph) -> None:
+    """A loop's gradient for a variable starts as zeros of unknown rank, which cannot be padded."""
+    for total in (node for node in live_nodes(graph) if node.op == "AddN"):
+        shape = shape_of(total.output)
+        for term in total.inputs if shape.rank is not None else ():
+            while term.node.op in ("Identity", ARG) and shape_of(term).rank is None:
+                graph.set_shapes(term.node, [shape])
+                term = (*term.node.inputs, term)[0]
 
 
 def _walks_items(loop: Node) -> bool:
