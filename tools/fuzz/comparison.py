@@ -183,6 +183,7 @@ def compare(program: Callable[..., Any], setup: Setup) -> set[str]:
                 except (AssertionError, tf.errors.InvalidArgumentError):
                     _blame_grappler(program, setup, ours, index)
                     raise
+                _restore(ours, want[1])  # Training would amplify one step's rounding in the next.
             if setup.deterministic and _is_on_gpu(setup):
                 assert _scatters(ours) <= _scatters(traced), "a new scatter copies its table"
             if setup.validate:

@@ -147,6 +147,24 @@ def test_the_forms_for_a_device(gpu, name, target):
     assert target == "xla" or not ops_on_host(ours, *some[0])
 
 
+def test_the_gradient_of_a_recurrence_for_a_variable_is_compiled():
+    kernel = tf.Variable(tf.eye(WIDTH, dtype=tf.float64))
+
+    def step(rows):
+        def last(row):
+            return tf.foldl(lambda h, x: tf.tanh(h @ kernel + x), row, tf.ones_like(kernel[:1]))
+
+        with tf.GradientTape() as tape:
+            states = tf.map_fn(last, rows, fn_output_signature=tf.TensorSpec(None, tf.float64))
+        return tape.gradient(states, kernel)
+
+    batch = ragged([3, 1, 4], WIDTH)
+    ours = graphfix.optimize(step, target="xla")
+    assert_same(ours(batch), tf.function(step)(batch))
+    assert "vectorise" in ours.report.fired
+    assert not [f for f in ours.report.remaining if f.code.startswith("recompiles")]
+
+
 def test_second_derivatives():
     def body(x):
         return tf.foldl(cell, attend(x, x), W[0])
