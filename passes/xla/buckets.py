@@ -18,7 +18,7 @@ from graphfix.ext.analysis import (
 )
 from graphfix.ext.building import allocated_sizes, is_saving, tagging
 from graphfix.ext.gradients import GradientFlow
-from graphfix.ext.ir import CASES
+from graphfix.ext.ir import CASES, CONDS
 from graphfix.ext.sizes import FOLDED_TYPES, FOLDS, shape_of
 
 from ..common.compile_time import UNCOMPILED, constant_slots, folds, is_small, sources_of
@@ -28,7 +28,7 @@ from ..masked.operands import Operand
 from ..masked.rules import loops
 from ..masked.sizes import HOST, INSIDE, TrueSizes
 from .layouts import chosen_layout
-from .outline import outline
+from .outline import SPANS_DEVICES, outline
 
 _RATIO, _FINE_RATIO = 2.0, 1.25
 
@@ -131,6 +131,9 @@ def _remember_layouts(context: Context, call: Node, sizes: TrueSizes, ladder: li
             return [*buckets, tf.zeros([tf.cast(is_exact, tf.int32)], tf.bool)][: len(replaced)]
 
     built = context.build(code, trues, like=call, after=[])
+    for cond in (node for node in built.nodes if node.op in CONDS):
+        # As Switch and Merge, the branch that is not taken would still cost time in each call.
+        call.graph.update(cond, attrs={SPANS_DEVICES: None})
     for old, new in zip(replaced, built.outputs, strict=True):
         call.graph.redirect(old, new)
 

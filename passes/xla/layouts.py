@@ -3,13 +3,14 @@
 If each size had its own ladder, four independent sizes on three rungs would make 81 compilations.
 So the host remembers each layout, which is a bucket for every size, and takes the cheapest that
 holds the batch. Only if none does, it makes one with room to spare.
-
-What is remembered is only a suggestion. Every layout is checked against the batch before its use.
 """
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -21,7 +22,9 @@ from ..common.choice import choose
 from ..masked.costs import Costs
 from ..masked.sizes import LARGEST, SMALLEST
 
-_REMEMBERED = 32
+_REMEMBERED = 32  # The first lines of the memory are layouts.
+_LATEST = _REMEMBERED  # This one counts them.
+_LAST_CALL = _LATEST + np.arange(1, 4)  # Its sizes, its layout, and whether that was exact.
 _UNNOTICED = 10**6  # Bytes of padding.
 _DOUBLED = 4  # So many rungs double a size.
 _RUNGS = np.minimum(np.round(SMALLEST * 2 ** (np.arange(128) / _DOUBLED)), LARGEST).astype(np.int64)
@@ -35,14 +38,58 @@ def chosen_layout(
 
     Sizes with one number in `families` keep their order.
     """
-    sizes, count = tf.clip_by_value(true, 0, LARGEST), len(families)
-    memory = tf.raw_ops.MutableHashTableV2(key_dtype=tf.int64, value_dtype=tf.int64)
-    # Regions of a loaded model may share a table. The last line has the number of the latest.
-    keys = tf.range((_REMEMBERED + 1) * count, dtype=tf.int64) + (count << 32)
-    keys, absent = tf.reshape(keys, [-1, count]), tf.constant(-1, tf.int64)
-    lines = tf.raw_ops.LookupTableFindV2(table_handle=memory, keys=keys, default_value=absent)
-    lines.set_shape(keys.shape)
-    known, latest = lines[:-1], lines[-1, 0]
+    sizes = tf.clip_by_value(true, 0, LARGEST)
+    memory = _Memory(families)
+    last_sizes, last_layout, was_exact = tf.unstack(memory.read(_LAST_CALL))
+
+    def choose_anew() -> list[tf.Tensor]:
+        layout, is_exact = _cheapest(sizes, families, costs, starts_exact, memory)
+        flags = tf.fill(sizes.shape, tf.cast(is_exact, tf.int64))
+        with memory.written(_LAST_CALL, tf.stack([sizes, layout, flags])):
+            return tf.identity_n([layout, flags])
+
+    is_repeat = tf.reduce_all(tf.equal(sizes, last_sizes))
+    layout, flags = choose(is_repeat, [lambda: [last_layout, was_exact], choose_anew])
+    layout.set_shape([len(families)])
+    return layout, flags[0] > 0
+
+
+class _Memory:
+    """Numbered lines, each with a number for every size. One that was never written is all -1."""
+
+    def __init__(self, families: Sequence[int]) -> None:
+        table = tf.raw_ops.MutableHashTableV2(key_dtype=tf.int64, value_dtype=tf.int64)
+        # Without its note of types, which a cond's branch would take for that of a variable.
+        self._table = tf.reshape(table, [])
+        # Regions of a loaded model may share a table.
+        self._columns = np.arange(len(families)) + (zlib.crc32(repr(families).encode()) << 30)
+
+    def read(self, lines: Any) -> tf.Tensor:
+        keys, absent = self._keys(lines), tf.constant(-1, tf.int64)
+        found = tf.raw_ops.LookupTableFindV2(
+            table_handle=self._table, keys=keys, default_value=absent
+        )
+        found.set_shape(keys.shape)
+        return found
+
+    def written(self, lines: Any, values: tf.Tensor) -> AbstractContextManager[None]:
+        """What is made in the block waits for the writing."""
+        with tagging(CACHE):  # A branch does not inherit the tags around its cond.
+            stored = tf.raw_ops.LookupTableInsertV2(
+                table_handle=self._table, keys=self._keys(lines), values=values
+            )
+        waiting: AbstractContextManager[None] = tf.control_dependencies([stored])
+        return waiting
+
+    def _keys(self, lines: Any) -> Any:
+        return lines[:, None] * len(self._columns) + self._columns
+
+
+def _cheapest(
+    sizes: tf.Tensor, families: Sequence[int], costs: Costs, starts_exact: bool, memory: _Memory
+) -> tuple[tf.Tensor, tf.Tensor]:
+    lines = memory.read(np.arange(_LATEST + 1))
+    known, latest = lines[:_LATEST], lines[_LATEST, 0]
     # A layout is good enough up to 1.5 times the bytes of sizes that are 1.5 times as large.
     limit = costs.total((sizes * 3 // 2)[None])[0] * 3 // 2 + _UNNOTICED
     prices = tf.where(_hold(known, sizes, families), costs.total(known), tf.int64.max)
@@ -53,17 +100,14 @@ def chosen_layout(
         if starts_exact:
             layout = tf.where(latest < 0, sizes, layout)
         is_new = (price > costs.total(layout[None])[0]) | tf.equal(price, tf.int64.max)
-        places = tf.gather(keys, tf.stack([(latest + 1) % _REMEMBERED, _REMEMBERED]))
-        entries, taken = tf.stack([layout, tf.fill([count], latest + 1)]), tf.where(is_new, 2, 0)
-        with tagging(CACHE):  # A branch does not inherit the tags around its cond.
-            stored = tf.raw_ops.LookupTableInsertV2(
-                table_handle=memory, keys=places[:taken], values=entries[:taken]
-            )
-        with tf.control_dependencies([stored]):
+        places = tf.stack([(latest + 1) % _REMEMBERED, _LATEST])
+        entries = tf.stack([layout, tf.fill(sizes.shape, latest + 1)])
+        taken = tf.where(is_new, 2, 0)
+        with memory.written(places[:taken], entries[:taken]):
             return tf.where(is_new, layout, cheapest)
 
     layout = choose(price <= limit, [lambda: cheapest, new_layout])
-    layout.set_shape([count])
+    layout.set_shape(sizes.shape)
     is_first = (latest < 0) | tf.reduce_all(tf.equal(sizes, known[0]))
     return layout, is_first & tf.reduce_all(tf.equal(layout, sizes))
 

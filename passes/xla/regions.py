@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from graphfix.ext import Context, Declined, Graph, Node, Pass, Severity, Stage
 from graphfix.ext.analysis import (
+    CACHE,
     called_graphs,
     is_check,
     live_nodes,
@@ -30,15 +31,13 @@ from .buckets import pad_region
 from .devices import Devices
 from .inlining import inline_calls
 from .legality import OPTIONALS, Legality, has_open_sizes
-from .outline import is_region, outline, set_compiled
+from .outline import SPANS_DEVICES, is_region, outline, set_compiled
 from .schedule import Schedule, computes
 
 _RAGGED_FAMILIES = ("Ragged", "Segment", "Sparse")
 _FEW_OPS = 48
 _BUCKETS_OFF = "buckets are turned off"
 _CALLED_BY_XLA = "another compiled function calls it"
-# A cond or loop that was traced for XLA lacks this, and then runs all of its body on one device.
-_SPANS_DEVICES = "_lower_using_switch_merge"
 
 
 class XlaRegions(Pass):
@@ -275,12 +274,9 @@ class _Placer:
     def _descend(self, graph: Graph, task: _Task) -> None:
         """Passes the task on to the functions that `graph` still calls outside XLA."""
         for node in live_nodes(graph):
-            if (
-                task.asked
-                and node.op in CASES | CONDS | LOOPS
-                and not node.attr(_SPANS_DEVICES, False)
-            ):
-                graph.update(node, attrs={_SPANS_DEVICES: True})
+            is_control = node.op in CASES | CONDS | LOOPS and not node.has_attr(CACHE)
+            if task.asked and is_control and not node.attr(SPANS_DEVICES, False):
+                graph.update(node, attrs={SPANS_DEVICES: True})
             is_done = is_region(node) or is_check(node) or node.has_attr(UNCOMPILED)
             for callee in () if is_done else called_graphs(node):
                 inner = self._tasks.setdefault(callee, _Task())

@@ -303,11 +303,15 @@ class Schedule:
         return list(found)
 
     def _adjust(self, padded: bool) -> None:
-        """Moves light nodes into the region that reads them, or out of one that cannot pad them."""
+        """Moves light nodes into the region that reads them, or out of one that cannot pad them.
+
+        What only waits for a read does not hold it back: outside, it may copy a whole table.
+        """
         followers: dict[Node, list[Node]] = {node: list(node.users) for node in self._nodes}
         for node, controls in self._waits.items():
             for control in controls:
-                followers.get(control, []).append(node)
+                if node.op != EFFECT or control.op != "ReadVariableOp":
+                    followers.get(control, []).append(node)
         for node in reversed(self._nodes):
             if node in self._outside or node in self._heavy:
                 continue
@@ -317,7 +321,9 @@ class Schedule:
             varies = padded and not have_static_shapes(values)
             # Sizes, indices and seeds are best known before a padded region starts.
             early = varies or (padded and not any(map(is_float, values)))
-            if needed > time and time % 2 and varies and node.op not in RULES.keys() | SHAPE_OPS:
+            if node.op == "NoOp" and any(c.op == "ReadVariableOp" for c in node.controls):
+                self.time[node] = max(time, needed)
+            elif needed > time and time % 2 and varies and node.op not in RULES.keys() | SHAPE_OPS:
                 self.time[node] = time + 1
             elif needed % 2 and not time % 2 and not early and self._can_sink(node):
                 self.time[node] = needed
