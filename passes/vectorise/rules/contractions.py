@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from graphfix.ext import Declined
+from graphfix.ext.building import current_target
 from graphfix.ext.ops import Family, for_ops, ops_of, product_axes
 
 from ...common.gradients import take
@@ -164,10 +165,32 @@ def _einsum(terms: list[tuple[tf.Tensor, str]], output: str) -> tf.Tensor:
         fits = len(left) > 2 and summed == {left[-1]} and left[:-1] == output[:-1]
         if fits and right in (left[-1] + output[-1], output[-1] + left[-1]):
             return _times_shared_matrix(a, b, transposed=right[-1] == left[-1])
+    if len(terms) == 2 and (order := _as_matrices(terms, output)):
+        batch, (i, j, k) = order[:-3], order[-3:]
+        a, b = (_aligned(*term, batch + own + k) for term, own in zip(terms, (i, j), strict=True))
+        return _aligned(tf.matmul(a, b, transpose_b=True), batch + i + j, output)
     equation = f"{','.join(labels for _, labels in terms)}->{output}"
     # Unlike a matmul, an einsum may add up bfloat16 in bfloat16.
     total = tf.einsum(equation, *(accumulating(tensor) for tensor, _ in terms))
     return tf.cast(total, terms[0][0].dtype)
+
+
+def _as_matrices(terms: list[tuple[tf.Tensor, str]], output: str) -> str | None:
+    """The labels of the batch, then each side's own one, then the summed one, if that is all.
+
+    A CPU's einsum transposes its operands again for each gradient, so attention is faster this way.
+    """
+    (a, left), (b, right) = terms
+    batch = "".join(label for label in output if label in left and label in right)
+    sides = set(left) - set(right), set(right) - set(left), set(left) & set(right) - set(output)
+    is_plain = all(len(set(labels)) == len(labels) for labels in (left, right, output))
+    if not (current_target().is_host and is_plain and batch and len(output) == len(batch) + 2):
+        return None
+    # A matmul would stretch a size of 1, which an einsum refuses.
+    sizes = ((a.shape[left.index(c)], b.shape[right.index(c)]) for c in batch if c != _ROW)
+    if any(len(side) != 1 for side in sides) or any(n is None or n != m for n, m in sizes):
+        return None
+    return batch + "".join(side.pop() for side in sides)
 
 
 def _times_shared_matrix(tensor: tf.Tensor, matrix: tf.Tensor, transposed: bool) -> tf.Tensor:
