@@ -62,15 +62,22 @@ class Padded:
         return Padded(tensor, list(dims))
 
 
+def masks_by_multiplying(dtype: tf.DType) -> bool:
+    """A CPU's MulNoNan is vectorised, and its select is not."""
+    return current_target().is_host and dtype in (tf.float32, tf.float64)
+
+
 def _with_zeros(tensor: tf.Tensor, dims: list[Dim]) -> tf.Tensor:
-    """A CPU's select is slow where its condition has to be broadcast along a short last axis."""
-    is_short = isinstance(dims[-1], int) and dims[-1] > 1
-    if not (is_short and current_target().is_host and tensor.dtype in (tf.float32, tf.float64)):
+    if dims[-1] == 1 or not masks_by_multiplying(tensor.dtype):
         return keep(valid(dims), tensor)
-    ones = next(dim for dim in dims if isinstance(dim, Size)).sizes.once(
-        ("ones", tensor.dtype, *dims),
-        lambda: tf.broadcast_to(tf.cast(valid(dims), tensor.dtype), buckets(dims)),
-    )
+
+    def make_ones() -> tf.Tensor:
+        ones = tf.cast(valid(dims), tensor.dtype)
+        # A broadcast along a short last axis is slow too.
+        return tf.broadcast_to(ones, buckets(dims)) if isinstance(dims[-1], int) else ones
+
+    sizes = next(dim for dim in dims if isinstance(dim, Size)).sizes
+    ones = sizes.once(("ones", tensor.dtype, *dims), make_ones)
     zeroed = tf.raw_ops.MulNoNan(x=tensor, y=ones)
     zeroed.set_shape(tensor.shape)
     return zeroed

@@ -18,6 +18,7 @@ from ..padded import (
     buckets,
     fit,
     keep,
+    masks_by_multiplying,
     positions,
     replaced,
     spread,
@@ -223,7 +224,11 @@ def _softmax(site: Site) -> Padded:
     x = site.data(0)
     if is_static(x.dims[-1:]):
         return Padded(site.emit(x.tensor)[0], x.dims)
-    return spread(site.emit(x.masked(-math.inf))[0], x.dims)
+    if masks_by_multiplying(x.tensor.dtype):
+        logits = x.masked() + tf.math.log(tf.cast(valid(x.dims), x.tensor.dtype))  # Adds 0 or -inf.
+    else:
+        logits = x.masked(-math.inf)
+    return spread(site.emit(logits)[0], x.dims)
 
 
 def _top_k(site: Site) -> list[Padded]:
