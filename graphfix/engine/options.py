@@ -31,6 +31,16 @@ class Options:
     memory_budget: float = 128  # MiB, for what a map computes for one slice of its rows.
     plain_signatures: bool = False  # Add a twin of each saved signature that has a composite.
 
+    def for_a_function(self) -> Options:
+        """Itself, unless it has an option that only a stored graph can use."""
+        if self.outputs is not None:
+            raise InputError(
+                "`outputs` is for a GraphDef; a function's outputs are what it returns"
+            )
+        if self.plain_signatures:
+            raise InputError("`plain_signatures` is for a SavedModel; a function has no signatures")
+        return self
+
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
         """Checks keyword arguments. A list of names may also be one name, or None."""

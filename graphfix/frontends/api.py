@@ -33,7 +33,7 @@ def rewrite(graph: Any, target: str | os.PathLike[str] = "gpu", **options: Any) 
         driver = Driver(Options.parse(options))
         result = rewrite_graph_def(graph, driver)
     elif isinstance(graph, _tf_private.ConcreteFunction):
-        driver = Driver(_function_options(options), concrete.compiles(graph))
+        driver = Driver(Options.parse(options).for_a_function(), concrete.compiles(graph))
         result = concrete.transformed(graph, driver.run)
     else:
         raise TypeError(
@@ -102,9 +102,9 @@ def check(source: Any, inputs: Any, options: dict[str, Any]) -> Report:
     """The findings of a rewrite that is thrown away. `inputs` are for tracing a function."""
     is_concrete = isinstance(source, _tf_private.ConcreteFunction)
     if callable(source) and not is_concrete:
-        driver = rehearse(source, inputs, _function_options(options))
+        driver = rehearse(source, inputs, Options.parse(options).for_a_function())
     elif is_concrete:
-        driver = Driver(_function_options(options), concrete.compiles(source))
+        driver = Driver(Options.parse(options).for_a_function(), concrete.compiles(source))
         driver.run(concrete.read_concrete(source)[0])
     elif isinstance(source, tf.compat.v1.GraphDef):
         driver = Driver(Options.parse(options))
@@ -117,10 +117,3 @@ def check(source: Any, inputs: Any, options: dict[str, Any]) -> Report:
         raise TypeError(f"check takes a path, a GraphDef or a tf.function, not {kind}")
     driver.report.applied = False
     return driver.report
-
-
-def _function_options(options: dict[str, Any]) -> Options:
-    parsed = Options.parse(options)
-    if parsed.outputs is not None:
-        raise InputError("`outputs` is for a GraphDef; a function's outputs are what it returns")
-    return parsed

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from graphfix.report.findings import printable
+from graphfix.report.grouping import shortened
 
 _CONTEXT = 3  # Lines on each side.
 _LONGEST_LINE = 200
@@ -23,7 +24,7 @@ def excerpt(source: str) -> dict[str, Any] | None:
     first = max(int(digits) - _CONTEXT, 1)
     shown = lines[first - 1 : int(digits) + _CONTEXT]
     return {
-        "name": printable(source),
+        "name": printable(shortened(source)),
         "first": first,
         "marked": int(digits),
         "lines": [printable(line.expandtabs().rstrip()[:_LONGEST_LINE]) for line in shown],

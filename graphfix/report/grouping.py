@@ -44,7 +44,7 @@ class Entry:
         """The layer and the library's line, where the user's own line only calls them."""
         line, layer = self.first.library_source, self.first.layer
         parts = [f"layer {layer}"] if layer else []
-        parts += [_within_library(line)] if line else []
+        parts += [shortened(line)] if line else []
         return ", ".join(parts) or None
 
     @property
@@ -92,10 +92,12 @@ def _relative(source: str) -> str:
         return source
 
 
-def _within_library(source: str) -> str:
-    """As in "spektral/layers/base.py:12"."""
+def shortened(source: str) -> str:
+    """Without the folder that it is imported from, as in "spektral/layers/base.py:12"."""
     folders = (os.path.join(folder, "") for folder in sys.path if folder)
-    return min((_SITE.sub("", source), *map(source.removeprefix, folders)), key=len)
+    return min(
+        (_relative(source), _SITE.sub("", source), *map(source.removeprefix, folders)), key=len
+    )
 
 
 def _scope(finding: Finding, depth: int) -> str:

@@ -32,6 +32,8 @@ def report_outside(context: Context, node: Node, obstacle: Obstacle, failed: boo
     if obstacle.code == "no-kernel" and not node.callees:
         reasons = reasons or [f"no rule in use rewrites {node.op}"]
         advice = f'write the op another way, or add a rule with @graphfix.rule("{node.op}")'
+    elif node.callees:
+        advice = "pass tune=True, in case XLA does not pay with a loop or cond outside it"
     # Finding a size is no work that a region could have done instead.
     action = Action.REWRITTEN if obstacle.code == "data-dependent-size" else Action.PINNED
     severity = Severity.CRASH if failed or action == Action.PINNED else Severity.HARMLESS

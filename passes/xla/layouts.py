@@ -46,7 +46,7 @@ def chosen_layout(
         layout, is_exact = _cheapest(sizes, families, costs, starts_exact, memory)
         flags = tf.fill(sizes.shape, tf.cast(is_exact, tf.int64))
         with memory.written(_LAST_CALL, tf.stack([sizes, layout, flags])):
-            return tf.identity_n([layout, flags])
+            return list(tf.identity_n([layout, flags]))
 
     is_repeat = tf.reduce_all(tf.equal(sizes, last_sizes))
     layout, flags = choose(is_repeat, [lambda: [last_layout, was_exact], choose_anew])

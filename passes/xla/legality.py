@@ -93,6 +93,8 @@ class Legality:
     def obstacle(self, node: Node, asked: bool, differentiated: bool) -> Obstacle | None:
         """Why the node cannot be in a region, even if the region is given its constant inputs."""
         found = self._context.obstacle(node)
+        if found is not None and node.op in OPTIONALS:
+            return _obstacle(found.code, "a cond was differentiated without jit_compile")
         if found is not None:
             return found
         if node.op in SIZED_BY_DATA or _compiles_for_its_data(node):
@@ -173,7 +175,8 @@ class Legality:
                 return Verdict(obstacle)
         for value in sources.data:
             if value.node.op != ARG or not is_small(value):
-                name = users_node(value.node).name
+                origin = users_node(value.node)  # A gradient's arguments have endless names.
+                name = "an argument's values" if origin.op == ARG else origin.name
                 return Verdict(_obstacle("needs-constant", f"a size is computed from {name}"))
         return Verdict(None, [value.node for value in sources.data])
 

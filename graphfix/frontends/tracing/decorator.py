@@ -168,9 +168,7 @@ def _may_depend_on_rows(concrete: Any, driver: Driver) -> bool:
 
 def checked_options(options: dict[str, Any], tune: bool) -> Options:
     """So that a mistake fails at once, and not at the first call."""
-    parsed = Options.parse({"target": "auto", **options})
-    if parsed.outputs is not None:
-        raise InputError("`outputs` is for a GraphDef; a function's outputs are what it returns")
+    parsed = Options.parse({"target": "auto", **options}).for_a_function()
     if not isinstance(tune, bool):
         raise InputError(f"tune is True or False, not {tune!r}")
     select(parsed)

@@ -166,7 +166,7 @@ def _einsum(terms: list[tuple[tf.Tensor, str]], output: str) -> tf.Tensor:
         if fits and right in (left[-1] + output[-1], output[-1] + left[-1]):
             return _times_shared_matrix(a, b, transposed=right[-1] == left[-1])
     if len(terms) == 2 and (order := _as_matrices(terms, output)):
-        batch, (i, j, k) = order[:-3], order[-3:]
+        batch, (i, j, k) = order[:-3], list(order[-3:])
         a, b = (_aligned(*term, batch + own + k) for term, own in zip(terms, (i, j), strict=True))
         return _aligned(tf.matmul(a, b, transpose_b=True), batch + i + j, output)
     equation = f"{','.join(labels for _, labels in terms)}->{output}"
