@@ -87,15 +87,15 @@ def _merge_keys(op: str, keys: tf.Tensor, first_count: tf.Tensor) -> tf.Tensor:
 
     That walk also pairs off two equal lists in any order, as when both come from one list of edges.
     """
-    half = tf.where(2 * first_count == length_of(keys), first_count, 0)
-    half = tf.where(tf.reduce_all(keys[:half] == keys[half : 2 * half]), half, 0)
-    merged = tf.concat([tf.range(half), tf.range(half), keys[2 * half :]], 0)
-    merged.set_shape(keys.shape)
-
-    def is_ordered() -> tf.Tensor:
-        position = positions_of(merged)
-        previous = tf.gather(merged, tf.maximum(position - 1, 0))
-        return (position == first_count) | (previous <= merged)
-
-    check_values(is_ordered, f"{op}: {_ORDERED}")
-    return merged
+    position = positions_of(keys)
+    local = tf.where(position < first_count, position, position - first_count)
+    half = length_of(keys) // 2
+    same = (2 * first_count == length_of(keys)) & tf.reduce_all(
+        keys[:half] == keys[half : 2 * half]
+    )
+    keys = tf.where(same, local, keys)
+    check_values(
+        lambda: (local == 0) | (tf.gather(keys, tf.maximum(position - 1, 0)) <= keys),
+        f"{op}: {_ORDERED}",
+    )
+    return keys

@@ -90,7 +90,7 @@ def test_a_function_without_a_signature_takes_examples_or_specs():
     assert not graphfix.check(tf.function(lambda: tf.ones(2))).findings
     with pytest.raises(graphfix.InputError, match="pass inputs="):
         graphfix.check(tf.function(pad))
-    with pytest.raises(graphfix.InputError, match="yet to be traced"):
+    with pytest.raises(graphfix.InputError, match="name its `outputs`"):
         graphfix.check(tf.compat.v1.GraphDef(), inputs=(1,))
 
 
