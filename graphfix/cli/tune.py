@@ -21,7 +21,7 @@ from graphfix.frontends.tuning.forms import UNDER_DETERMINISM, Form, candidates,
 from graphfix.report.findings import Severity
 from graphfix.report.measures import Tuning
 from graphfix.report.report import Report
-from graphfix.runners.sources import bind, open_programs, read_arrays
+from graphfix.runners.sources import bind_fitting, open_programs, read_arrays
 
 
 def choose(arguments: argparse.Namespace, options: Options) -> tuple[Options | None, Tuning]:
@@ -92,12 +92,6 @@ class _Entrants:
         """Runs each signature that the inputs fit."""
         assert self.default.options is not None
         programs = open_programs(path, self.default.options.outputs, self.arguments.signature)
-        calls, misfits = [], []
-        for program in programs.values():
-            try:
-                calls.append(self.stack.enter_context(program.warm(bind(program, self.arrays))))
-            except InputError as error:
-                misfits.append(error)
-        if not calls:
-            raise misfits[0]
+        bound = bind_fitting(programs, self.arrays).items()
+        calls = [self.stack.enter_context(programs[name].warm(inputs)) for name, inputs in bound]
         return lambda: [call() for call in calls]

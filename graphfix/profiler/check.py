@@ -29,8 +29,8 @@ from graphfix.report.measures import Profile
 from graphfix.report.report import Report
 from graphfix.runners.programs import FunctionProgram, Inputs, Program
 from graphfix.runners.sessions import GraphProgram
-from graphfix.runners.sources import bind, is_path, open_programs, read_arrays
-from graphfix.verifier.timing import is_emulating, time_both
+from graphfix.runners.sources import bind_fitting, is_path, open_programs, read_arrays
+from graphfix.verifier.timing import EMULATED_TIMES, is_emulating, time_both
 
 _NOTICEABLY_SLOWER = 1.2
 
@@ -58,8 +58,8 @@ def check(
         with tempfile.TemporaryDirectory(prefix="graphfix-") as scratch, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The report says what these would.
             try:
-                pair = _both_forms(source, {**options, "strict": False}, signature, Path(scratch))
-                _measure(report, *_fitting(pair, given))
+                forms = _both_forms(source, {**options, "strict": False}, signature, Path(scratch))
+                _measure(report, *_best_fit(*forms, given))
             except (Declined, *FAILURES) as error:
                 if isinstance(error, InputError) and not is_traced_here:
                     raise
@@ -70,8 +70,8 @@ def check(
 
 def _both_forms(
     source: Any, options: dict[str, Any], signature: str | None, scratch: Path
-) -> list[tuple[Program, Program]]:
-    """For each signature, the stock program and the rewritten one."""
+) -> tuple[dict[str, Program], dict[str, Program]]:
+    """The stock programs and the rewritten ones, by signature."""
     if is_path(source):
         api.rewrite_file(source, rewritten := scratch / "model", **options)
     elif isinstance(source, (_tf_private.ConcreteFunction, tf.compat.v1.GraphDef)):
@@ -80,21 +80,15 @@ def _both_forms(
         rewritten = optimize(source, **options)
         source = rewritten.as_stock()  # The user's own function gains no trace.
     outputs = Options.parse(options).outputs
-    before, after = (open_programs(form, outputs, signature) for form in (source, rewritten))
-    return [(program, after[name]) for name, program in before.items()]
+    return open_programs(source, outputs, signature), open_programs(rewritten, outputs, signature)
 
 
-def _fitting(pairs: list[tuple[Program, Program]], given: Any) -> tuple[Program, Program, Inputs]:
+def _best_fit(
+    before: dict[str, Program], after: dict[str, Program], given: Any
+) -> tuple[Program, Program, Inputs]:
     """The signature that takes most of the inputs."""
-    bound, misfits = [], []
-    for before, after in pairs:
-        try:
-            bound.append((before, after, bind(before, given)))
-        except InputError as error:
-            misfits.append(error)
-    if not bound:
-        raise misfits[0]
-    return max(bound, key=lambda found: len(found[2].kwargs))
+    name, inputs = max(bind_fitting(before, given).items(), key=lambda item: len(item[1].kwargs))
+    return before[name], after[name], inputs
 
 
 def _measure(report: Report, stock: Program, rewritten: Program, inputs: Inputs) -> None:
@@ -116,7 +110,7 @@ def _measure(report: Report, stock: Program, rewritten: Program, inputs: Inputs)
     report.revise({finding: _weighed(finding, share) for finding, share in own.items()})
     report.profile = Profile(_device(), before if runs else None, after, elsewhere)
     if is_emulating():
-        report.notes.append("times on the emulated GPU say nothing about a real one")
+        report.notes.append(EMULATED_TIMES)
     elif report.target not in ("xla", _device().lower()):
         report.notes.append(
             f"the times are this {_device()}'s, and the rewrite is for {report.target}"

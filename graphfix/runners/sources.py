@@ -107,6 +107,19 @@ def bind(program: Program, given: Any) -> Inputs:
     return Inputs(tuple(args), {name: _tensors(arg) for name, arg in given.kwargs.items()})
 
 
+def bind_fitting(programs: Mapping[str, Program], given: Any) -> dict[str, Inputs]:
+    """`bind` for each program that the inputs fit. Raises if they fit none."""
+    bound, misfits = {}, []
+    for name, program in programs.items():
+        try:
+            bound[name] = bind(program, given)
+        except InputError as error:
+            misfits.append(error)
+    if not bound:
+        raise misfits[0]
+    return bound
+
+
 def _by_name(program: Program, given: Mapping[str, Any]) -> Inputs:
     specs = (program.signature() or Inputs()).kwargs
     arrays = {name.removesuffix(":0"): array for name, array in given.items()}

@@ -11,6 +11,7 @@ from graphfix.emulator.device import emulate_gpu
 from graphfix.runners.programs import Inputs, Program
 from graphfix.verifier.verification import Timing
 
+EMULATED_TIMES = "times on the emulated GPU say nothing about a real one"
 _WARM_UP, _MIN_PAIRS, _MAX_PAIRS, _SECONDS = 2, 6, 100, 1.0
 
 

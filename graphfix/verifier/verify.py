@@ -28,7 +28,7 @@ from graphfix.runners.rounding import NUDGES, nudger
 from graphfix.runners.sources import bind, is_path, open_programs, read_arrays
 from graphfix.verifier.bisection import first_cause
 from graphfix.verifier.differences import Comparison, blind_spot, is_empty
-from graphfix.verifier.timing import is_emulating, time_both
+from graphfix.verifier.timing import EMULATED_TIMES, is_emulating, time_both
 from graphfix.verifier.verification import Difference, Verification
 
 _RUN = "the run"
@@ -247,7 +247,7 @@ class _Check:
             return
         self.result.timings.append(timing)
         if is_emulating():
-            _note(self.result.notes, "times on the emulated GPU say nothing about a real one")
+            _note(self.result.notes, EMULATED_TIMES)
 
     @property
     def _subject(self) -> str:
