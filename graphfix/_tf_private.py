@@ -93,7 +93,8 @@ NEEDED = {
     op_def_pb2: "OpDef",
     op_def_registry: "get",
     ops: """Graph._add_control_dependencies Graph._add_function_recursive Graph._collections
-        Graph._attr_scope Graph._attr_scope_map
+        Graph._attr_scope Graph._attr_scope_map Graph._colocation_stack
+        Graph._control_dependencies_stack Graph._device_function_stack
         Graph._create_op_internal Graph._functions Graph._set_control_flow_context
         Operation._clear_attr Operation._gradient_function Operation._set_attr
         Operation._set_shape_list_attr Graph._c_graph Graph.new_operations Operation._from_c_op
@@ -220,12 +221,41 @@ def fingerprint_of(folder: str) -> Any:
 # Graphs under construction
 
 
+class _ScratchGraph(func_graph.FuncGraph):
+    """Makes each small integer constant once. They would be a third of all that rules trace."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._constants: dict[Any, tf.Operation] = {}
+
+    def _create_op_internal(self, op_type: str, *args: Any, **kwargs: Any) -> Any:
+        key = (
+            self._key_of_constant(kwargs["attrs"])
+            if op_type == "Const" and "attrs" in kwargs
+            else None
+        )
+        if key in self._constants:
+            return self._constants[key]
+        op = super()._create_op_internal(op_type, *args, **kwargs)
+        if key is not None:
+            self._constants[key] = op
+        return op
+
+    def _key_of_constant(self, attrs: Mapping[str, Any]) -> Any:
+        """None for one that is not to be shared."""
+        waits = any(scope.control_inputs for scope in self._control_dependencies_stack)
+        if waits or self._colocation_stack or not tf.as_dtype(attrs["dtype"].type).is_integer:
+            return None
+        devices = tuple(spec.display_name for spec in self._device_function_stack.peek_objs())
+        return attrs["value"].SerializeToString(), devices, frozenset(self._attr_scope_map)
+
+
 @contextmanager
 def scratch_graph(name: str) -> Iterator[tf.Graph]:
     """A function graph that sees none of the caller's tapes, devices, scopes or strategy."""
     # `==` compares tensors' values only where the outermost context is eager.
     with stop_recording(), tf.Graph().as_default(), context.eager_mode():
-        graph = func_graph.FuncGraph(name)
+        graph = _ScratchGraph(name)
         graph._add_control_dependencies = True  # So that checks inside a cond's branches run.
         with graph.as_default():
             yield graph

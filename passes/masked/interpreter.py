@@ -97,6 +97,8 @@ class Tracer:
         return cut
 
     def _outputs(self, node: Node, operands: list[Operand]) -> Sequence[Operand | None]:
+        for operand in operands:
+            operand.unify()
         site = Site(node, operands, self._sizes, self._effects)
         if node.op in MEASURES and all(operand.has_rank for operand in operands):
             sizes = [_measured(node, operand.dims) for operand in operands]
@@ -159,9 +161,15 @@ class Tracer:
 
     def holding_sizes(self, sizes: Dim | list[Dim], dtype: tf.DType) -> Operand:
         elements = np.array(sizes, object)
-        with self._sizes.arithmetic():
-            flat = tf.stack([true_size(dim) for dim in elements.flat])
-            host = tf.cast(tf.reshape(flat, elements.shape), dtype)
+
+        def stacked() -> tf.Tensor:
+            with self._sizes.arithmetic():
+                trues = [true_size(dim) for dim in elements.flat]
+                return tf.cast(tf.stack(trues) if elements.ndim else trues[0], dtype)
+
+        if is_static(list(elements.flat)):
+            return self._static_operand(elements, dtype)
+        host = self._sizes.once(("sizes", dtype, elements.shape, *elements.flat), stacked)
         return self._host_operand(host, elements)
 
     def _on_host(self, node: Node, operands: list[Operand]) -> list[Operand]:
@@ -198,9 +206,13 @@ class Tracer:
     def _host_operand(self, tensor: tf.Tensor, elements: Any) -> Operand:
         if elements is not None:
             if is_static(list(elements.flat)):
-                with outside():
-                    tensor = tf.constant(elements.astype(tensor.dtype.as_numpy_dtype))
+                return self._static_operand(elements, tensor.dtype)
             tensor.set_shape(elements.shape)
+        return Operand(self._sizes, tensor, elements=elements)
+
+    def _static_operand(self, elements: Any, dtype: tf.DType) -> Operand:
+        with outside():
+            tensor = tf.constant(elements.astype(dtype.as_numpy_dtype))
         return Operand(self._sizes, tensor, elements=elements)
 
 

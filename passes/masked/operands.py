@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn, TypeAlias
@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from graphfix.ext import Declined, Graph, Node
 from graphfix.ext.building import emit
-from graphfix.ext.sizes import FOLDED_TYPES
+from graphfix.ext.sizes import FOLDED_TYPES, Symbol, elements
 
 from ..common.gradients import is_differentiable
 from .padded import Padded, buckets
@@ -31,8 +31,10 @@ class Operand:
         host: tf.Tensor | None = None,
         padded: Padded | None = None,
         elements: Any = None,
+        symbols: Sequence[Hashable] | None = None,
     ) -> None:
-        self.host = host
+        """Axes of host tensors that have the same symbol are known to be equally long."""
+        self.host, self._symbols = host, symbols
         self.sliced = False  # Whether its gradient has to be IndexedSlices.
         # For the axes that undo a broadcast: the shape, with None for an axis that is left alone.
         self.reduces_to: list[Dim | None] | None = None
@@ -60,15 +62,29 @@ class Operand:
             assert host is not None
             if host.dtype != tf.resource and host.shape.rank is None:
                 raise Declined("the rank of one of its inputs is not known")
-            with outside():
-                shape = tf.shape(host, tf.int64)
-            self._dims = [
-                Size(self._sizes, partial(_element, shape, (axis,)), False)
-                if known is None
-                else known
-                for axis, known in enumerate([] if host.dtype == tf.resource else host.shape)
-            ]
+            static = [] if host.dtype == tf.resource else host.shape
+            self._dims = [self._size(a) if n is None else n for a, n in enumerate(static)]
         return self._dims
+
+    def _size(self, axis: int) -> Dim:
+        def measured() -> Size:
+            with outside():
+                shape = tf.shape(self.host, tf.int64)
+            return Size(self._sizes, partial(_element, shape, (axis,)), False)
+
+        symbol = self._symbols[axis] if self._symbols else None
+        size: Size = (
+            self._sizes.once(symbol, measured) if isinstance(symbol, Symbol) else measured()
+        )
+        return size
+
+    def unify(self) -> None:
+        """Gives sizes that have since been required to be equal one name, which spares masks."""
+        for dims in (self._dims, self.reduces_to):
+            if dims is not None:
+                dims[:] = map(self._sizes.name_of, dims)
+        if self._elements is not None:
+            self._elements = elements(np.frompyfunc(self._sizes.name_of, 1, 1)(self._elements))
 
     @property
     def elements(self) -> Any:

@@ -7,6 +7,7 @@ unchanged. That is not so for the sizes in `rows.py`, which differ by row.
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections import Counter
@@ -26,6 +27,7 @@ HOST = "/device:CPU:0"
 SMALLEST = 8
 _MAX_FACTOR = 2**16
 LARGEST = 2**31 - 1  # XLA's kernels index with int32.
+_serials = itertools.count()
 
 
 def bucket_table(ratio: float) -> list[int]:
@@ -78,6 +80,7 @@ class TrueSizes:
         # If given, it has an element where nothing is padded. XLA sees that, and drops the masks.
         self.exactness: tf.Tensor | None = None
         self._made: dict[Hashable, Any] = {}
+        self._equal: dict[Size, Size] = {}
 
     @contextmanager
     def arithmetic(self) -> Iterator[None]:
@@ -143,7 +146,21 @@ class TrueSizes:
         for dim in dims:
             if dim != chosen:
                 self.check(lambda a, b: a == b, dim, chosen)
+                self._unite(self.name_of(dim), self.name_of(chosen))
         return chosen
+
+    def name_of(self, dim: Any) -> Any:
+        """The one that stands for all sizes that equal `dim` in any step that does not fail."""
+        while dim in self._equal:
+            dim = self._equal[dim]
+        return dim
+
+    def _unite(self, a: Dim, b: Dim) -> None:
+        is_always_checked = self.taken is None and not self.per_row
+        if is_always_checked and isinstance(a, Size) and isinstance(b, Size) and a is not b:
+            older, newer = sorted([a, b], key=lambda size: size.serial)
+            self._equal[newer] = older
+            older.parts |= newer.parts
 
     def broadcast(self, *shapes: Sequence[Dim]) -> list[Dim]:
         rank = max(map(len, shapes))
@@ -175,7 +192,7 @@ class Size(Symbolic):
     """An integer that only the running host knows."""
 
     def __init__(self, sizes: TrueSizes, compute: Callable[[], tf.Tensor], signed: bool) -> None:
-        self.sizes = sizes
+        self.sizes, self.serial = sizes, next(_serials)
         self.signed = signed  # Whether it may be negative, as the -1 of a reshape is.
         self.parts = frozenset([self])  # The sizes that were broadcast to give this one.
         self.chosen = False  # Whether it depends on the branch that a cond takes.

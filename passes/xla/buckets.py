@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from graphfix.ext import Context, Declined, Node, Value, replace
+from graphfix.ext import Context, Declined, Graph, Node, Value, replace
 from graphfix.ext.analysis import (
     CACHE,
     changes_state,
@@ -19,24 +19,35 @@ from graphfix.ext.analysis import (
 from graphfix.ext.building import allocated_sizes, is_saving, tagging
 from graphfix.ext.gradients import GradientFlow
 from graphfix.ext.ir import CASES, CONDS
-from graphfix.ext.sizes import FOLDED_TYPES, FOLDS, shape_of
+from graphfix.ext.ops import Family, may_fail, ops_of
+from graphfix.ext.sizes import FOLDED_TYPES, FOLDS, shape_of, sizes_of
 
-from ..common.compile_time import UNCOMPILED, constant_slots, folds, is_small, sources_of
+from ..common.compile_time import (
+    UNCOMPILED,
+    constant_slots,
+    folds,
+    have_static_shapes,
+    is_small,
+    sources_of,
+)
 from ..masked.costs import Costs
 from ..masked.interpreter import MEASURES, Tracer, sizing_of, suits_host
 from ..masked.operands import Operand
-from ..masked.rules import loops
+from ..masked.rules import RULES, loops
 from ..masked.sizes import HOST, INSIDE, TrueSizes
 from .layouts import chosen_layout
 from .outline import SPANS_DEVICES, outline
 
 _RATIO, _FINE_RATIO = 2.0, 1.25
+_RAGGED_STEADY_AFTER = 4
+_FUSED = ops_of(Family.ELEMENTWISE, Family.BROADCASTING) | {"ExpandDims", "Fill"}
 
 
 class _Bucketing(NamedTuple):
     ratio: float = _RATIO  # Between the rungs of a ladder, on which each size finds its own bucket.
-    remembers: bool = False  # The buckets are chosen together instead: see `layouts.py`.
-    starts_exact: bool = False  # The first batch is not padded, in case its sizes never vary.
+    # If not 0, the buckets are chosen together instead, and the sizes of so many equal first calls
+    # are not padded. See `layouts.py`.
+    steady_after: int = 0
 
 
 def _bucketing(context: Context, ragged: bool, in_loop: bool) -> _Bucketing:
@@ -47,41 +58,44 @@ def _bucketing(context: Context, ragged: bool, in_loop: bool) -> _Bucketing:
         return _Bucketing()
     if not ragged and (is_saving() or context.module.producer is not None):
         return _Bucketing(_FINE_RATIO)  # Whoever loads it may still compile it into a caller.
-    return _Bucketing(remembers=True, starts_exact=not ragged)
+    # Dense sizes seldom vary, and ragged ones seldom stay, except for one graph or one mesh.
+    return _Bucketing(steady_after=_RAGGED_STEADY_AFTER if ragged else 1)
 
 
 def pad_region(context: Context, call: Node, ragged: bool = False, in_loop: bool = False) -> Node:
     """Replaces the call of a region, and returns the new call. Declines if it cannot."""
     region = call.callee("f")
-    ratio, remembers, starts_exact = _bucketing(context, ragged, in_loop)
+    ratio, steady_after = _bucketing(context, ragged, in_loop)
     if _has_pruned_case(call):
         raise Declined("sizes choose the branch of a switch_case, and the others may not fit them")
     upstream = _size_arithmetic(call)
     read = [*call.inputs, *(value for node in upstream for value in node.inputs)]
     inputs = [value for value in dict.fromkeys(read) if value.node not in upstream]
     flow, early = GradientFlow(region), _scalar_sizing(live_nodes(region), upstream)
+    fused = _fused_index_work(region)
     nodes = (node for graph in reachable_graphs([region]) for node in graph.nodes)
     has_effects = any(
         changes_state(node) and not node.callees and not is_check(node) for node in nodes
     )
 
-    sizes = TrueSizes(ratio, has_effects)
+    sizes, symbolic = TrueSizes(ratio, has_effects), sizes_of(call.graph)
 
     def code(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        if starts_exact:
+        if steady_after:
             sizes.exactness = tf.compat.v1.placeholder_with_default(tf.zeros([0], tf.bool), [None])
-        operands = {v: Operand(sizes, t) for v, t in zip(inputs, tensors, strict=True)}
-        tracer = Tracer(sizes, operands, lambda node: suits_host(node) or node in early)
+        given = zip(inputs, tensors, strict=True)
+        operands = {v: Operand(sizes, t, symbols=symbolic.dims(v)) for v, t in given}
+        tracer = Tracer(sizes, operands, lambda n: (suits_host(n) and n not in fused) or n in early)
         tracer.trace(upstream)
         for arg, value in zip(region.args, call.inputs, strict=True):
             operand = tracer.operands[arg.output] = tracer.operands[value]
             operand.sliced = flow.is_sliced(arg.output)
         tracer.trace(live_nodes(region))
         results = [tracer.unpadded(result.inputs[0]) for result in region.results]
-        if not remembers:
+        if not steady_after:
             return results
         pairs = [tensor for size in sizes.bucketed for tensor in (size.true, size.bucket)]
-        return [*results, *pairs, *([] if sizes.exactness is None else [sizes.exactness])]
+        return [*results, *pairs, sizes.exactness]
 
     spliced = context.build(code, inputs, like=call, after=[])
     outputs, ladder = spliced.outputs[: len(call.outputs)], spliced.outputs[len(call.outputs) :]
@@ -101,10 +115,10 @@ def pad_region(context: Context, call: Node, ragged: bool = False, in_loop: bool
     for node in spliced.nodes:
         if node not in compiled and allocated_sizes(node):
             call.graph.add_controls(node, [*call.controls, *gates])
-    if remembers and sizes.bucketed:
+    if steady_after and sizes.bucketed:
         # Where the code has checks, each of its results is an identity that waits for them.
         bare = [v.node.inputs[0] if v.node.op == "Identity" else v for v in ladder]
-        _remember_layouts(context, call, sizes, bare)
+        _remember_layouts(context, call, sizes, bare, steady_after)
     device = call.device
     replace(call, outputs, spliced.effects)
     call.graph.prune(value.node for value in ladder)
@@ -114,10 +128,11 @@ def pad_region(context: Context, call: Node, ragged: bool = False, in_loop: bool
     return padded
 
 
-def _remember_layouts(context: Context, call: Node, sizes: TrueSizes, ladder: list[Value]) -> None:
+def _remember_layouts(
+    context: Context, call: Node, sizes: TrueSizes, ladder: list[Value], steady_after: int
+) -> None:
     """`ladder` has each true size and then its bucket, and at the end `sizes.exactness`."""
-    count, starts_exact = len(sizes.bucketed), sizes.exactness is not None
-    trues, replaced = ladder[: 2 * count : 2], [*ladder[1 : 2 * count : 2], *ladder[2 * count :]]
+    trues, replaced = ladder[:-1:2], [*ladder[1::2], ladder[-1]]
     if not {value.node for value in replaced}.isdisjoint(topological(v.node for v in trues)):
         return  # Some size waits for a padded tensor, so the buckets cannot be chosen together.
     costs = Costs(sizes.bytes, sizes.bucketed)
@@ -126,9 +141,9 @@ def _remember_layouts(context: Context, call: Node, sizes: TrueSizes, ladder: li
 
     def code(*true: tf.Tensor) -> list[tf.Tensor]:
         with tf.device(HOST), tagging(CACHE), tagging(UNCOMPILED):
-            layout, is_exact = chosen_layout(tf.stack(true), families, costs, starts_exact)
+            layout, is_exact = chosen_layout(tf.stack(true), families, costs, steady_after)
             buckets = tf.unstack(tf.cast(layout, tf.int32))
-            return [*buckets, tf.zeros([tf.cast(is_exact, tf.int32)], tf.bool)][: len(replaced)]
+            return [*buckets, tf.zeros([tf.cast(is_exact, tf.int32)], tf.bool)]
 
     built = context.build(code, trues, like=call, after=[])
     for cond in (node for node in built.nodes if node.op in CONDS):
@@ -181,6 +196,25 @@ def _size_arithmetic(call: Node) -> list[Node]:
             found.add(node)
             pending += node.inputs
     return [node for node in topological(sorted(found, key=lambda n: n.serial)) if node in found]
+
+
+def _fused_index_work(region: Graph) -> set[Node]:
+    """Pointwise work on indices and masks that only compiled ops read.
+
+    XLA fuses it into them. The host would write each result out, and pad it.
+    """
+    found: set[Node] = set()
+
+    def compiles(user: Node, slot: int) -> bool:
+        is_float_work = user.op in RULES and not suits_host(user)
+        return (user in found or is_float_work) and slot not in constant_slots(user)
+
+    for node in reversed(live_nodes(region)):
+        is_plain = node.op in _FUSED and node.op in RULES and not may_fail(node)
+        varies = is_plain and shape_of(node.output).rank and not have_static_shapes(node.outputs)
+        if varies and all(compiles(*use) for use in node.uses):
+            found.add(node)
+    return found
 
 
 def _scalar_sizing(nodes: Sequence[Node], upstream: Sequence[Node]) -> set[Node]:

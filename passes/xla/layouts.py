@@ -24,7 +24,9 @@ from ..masked.sizes import LARGEST, SMALLEST
 
 _REMEMBERED = 32  # The first lines of the memory are layouts.
 _LATEST = _REMEMBERED  # This one counts them.
-_LAST_CALL = _LATEST + np.arange(1, 4)  # Its sizes, its layout, and whether that was exact.
+# Its sizes, its layout, whether that was exact, and how many more equal calls make sizes steady.
+_LAST_CALL = _LATEST + np.arange(1, 5)
+_STEADY = _LAST_CALL[-1:] + 1  # The sizes that are run without padding.
 _UNNOTICED = 10**6  # Bytes of padding.
 _DOUBLED = 4  # So many rungs double a size.
 _RUNGS = np.minimum(np.round(SMALLEST * 2 ** (np.arange(128) / _DOUBLED)), LARGEST).astype(np.int64)
@@ -32,24 +34,29 @@ _MINOR_SHARE = 5  # In percent of the bytes. A size that accounts for less is si
 
 
 def chosen_layout(
-    true: tf.Tensor, families: Sequence[int], costs: Costs, starts_exact: bool
+    true: tf.Tensor, families: Sequence[int], costs: Costs, steady_after: int
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The buckets for these sizes, and whether they are those of a first batch without padding.
+    """The buckets for these sizes, and whether they are exact, so that nothing is padded.
 
+    They are for the sizes of the first `steady_after` calls, if those were all the same.
     Sizes with one number in `families` keep their order.
     """
     sizes = tf.clip_by_value(true, 0, LARGEST)
     memory = _Memory(families)
-    last_sizes, last_layout, was_exact = tf.unstack(memory.read(_LAST_CALL))
+    last_sizes, last_layout, was_exact, awaited = tf.unstack(memory.read(_LAST_CALL))
+    is_repeat, awaited = tf.reduce_all(tf.equal(sizes, last_sizes)), awaited[0]
 
     def choose_anew() -> list[tf.Tensor]:
-        layout, is_exact = _cheapest(sizes, families, costs, starts_exact, memory)
-        flags = tf.fill(sizes.shape, tf.cast(is_exact, tf.int64))
-        with memory.written(_LAST_CALL, tf.stack([sizes, layout, flags])):
+        left = tf.where(awaited < 0, tf.cast(steady_after, tf.int64), awaited)
+        left *= tf.cast(is_repeat | (awaited < 0), tf.int64)
+        layout, is_exact = _cheapest(sizes, families, costs, tf.equal(left, 1), memory)
+        notes = [tf.cast(is_exact, tf.int64), tf.maximum(left - 1, 0)]
+        flags, counts = (tf.fill(sizes.shape, note) for note in notes)
+        with memory.written(_LAST_CALL, tf.stack([sizes, layout, flags, counts])):
             return list(tf.identity_n([layout, flags]))
 
-    is_repeat = tf.reduce_all(tf.equal(sizes, last_sizes))
-    layout, flags = choose(is_repeat, [lambda: [last_layout, was_exact], choose_anew])
+    forms = [lambda: [last_layout, was_exact], choose_anew]
+    layout, flags = choose(is_repeat & tf.equal(awaited, 0), forms)
     layout.set_shape([len(families)])
     return layout, flags[0] > 0
 
@@ -86,30 +93,29 @@ class _Memory:
 
 
 def _cheapest(
-    sizes: tf.Tensor, families: Sequence[int], costs: Costs, starts_exact: bool, memory: _Memory
+    sizes: tf.Tensor, families: Sequence[int], costs: Costs, settles: tf.Tensor, memory: _Memory
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    lines = memory.read(np.arange(_LATEST + 1))
-    known, latest = lines[:_LATEST], lines[_LATEST, 0]
+    """With `settles`, these sizes become the steady ones."""
+    lines = memory.read(np.concatenate([np.arange(_LATEST + 1), _STEADY]))
+    known, latest, steady = lines[:_LATEST], lines[_LATEST, 0], lines[-1]
     # A layout is good enough up to 1.5 times the bytes of sizes that are 1.5 times as large.
     limit = costs.total((sizes * 3 // 2)[None])[0] * 3 // 2 + _UNNOTICED
     prices = tf.where(_hold(known, sizes, families), costs.total(known), tf.int64.max)
     cheapest, price = tf.gather(known, tf.argmin(prices)), tf.reduce_min(prices)
 
     def new_layout() -> tf.Tensor:
-        layout = _with_room(sizes, families, known, costs, limit)
-        if starts_exact:
-            layout = tf.where(latest < 0, sizes, layout)
-        is_new = (price > costs.total(layout[None])[0]) | tf.equal(price, tf.int64.max)
-        places = tf.stack([(latest + 1) % _REMEMBERED, _LATEST])
-        entries = tf.stack([layout, tf.fill(sizes.shape, latest + 1)])
-        taken = tf.where(is_new, 2, 0)
+        layout = tf.where(settles, sizes, _with_room(sizes, families, known, costs, limit))
+        is_new = (price > costs.total(layout[None])[0]) | tf.equal(price, tf.int64.max) | settles
+        places = tf.stack([(latest + 1) % _REMEMBERED, _LATEST, _STEADY[0]])
+        entries = tf.stack([layout, tf.fill(sizes.shape, latest + 1), sizes])
+        taken = tf.where(settles, 3, tf.where(is_new, 2, 0))
         with memory.written(places[:taken], entries[:taken]):
             return tf.where(is_new, layout, cheapest)
 
-    layout = choose(price <= limit, [lambda: cheapest, new_layout])
+    layout = choose((price <= limit) & ~settles, [lambda: cheapest, new_layout])
     layout.set_shape(sizes.shape)
-    is_first = (latest < 0) | tf.reduce_all(tf.equal(sizes, known[0]))
-    return layout, is_first & tf.reduce_all(tf.equal(layout, sizes))
+    is_steady = settles | tf.reduce_all(tf.equal(sizes, steady))
+    return layout, is_steady & tf.reduce_all(tf.equal(layout, sizes))
 
 
 def _hold(layouts: tf.Tensor, sizes: tf.Tensor, families: Sequence[int]) -> tf.Tensor:

@@ -32,6 +32,7 @@ from .devices import Devices
 from .inlining import inline_calls
 from .legality import OPTIONALS, Legality, has_open_sizes
 from .outline import SPANS_DEVICES, is_region, outline, set_compiled
+from .repeats import merge_repeats
 from .schedule import Schedule, computes
 
 _RAGGED_FAMILIES = ("Ragged", "Segment", "Sparse")
@@ -175,6 +176,7 @@ class _Placer:
                 restate_shapes(cond)
         inline_calls(context, graph, task.asked)
         _state_shapes_of_terms(graph)
+        merge_repeats(graph)
         task.ragged |= any(node.op in SIZED_BY_DATA for node in live_nodes(graph))
         task.ragged |= any(value.node.op != ARG for value in sizing_of(graph).data)
         schedule = Schedule(graph, legality, self._on_device(task), task.asked, self._pads(task))

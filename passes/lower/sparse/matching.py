@@ -23,8 +23,28 @@ class Pairs(NamedTuple):
 
 def pair_up(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
     """Matches the n-th copy of a key in the first list with its n-th copy in the second."""
-    forms = [partial(form, keys, first_count) for form in (_merged, _sorted)]
+    forms = [
+        partial(_merged, keys, first_count),
+        lambda: _sorted(_walk_keys(keys, first_count), first_count),
+    ]
     return with_shortcut(keys, partial(_both_rise, keys, first_count), forms)
+
+
+def are_in_order(keys: tf.Tensor, first_count: tf.Tensor) -> tf.Tensor:
+    """For each entry of two lists, whether `pair_up` treats it as a kernel would."""
+    keys, position = _walk_keys(keys, first_count), positions_of(keys)
+    return (position == first_count) | (tf.gather(keys, tf.maximum(position - 1, 0)) <= keys)
+
+
+def _walk_keys(keys: tf.Tensor, first_count: tf.Tensor) -> tf.Tensor:
+    """Keys whose sort gives what a kernel's walk along both lists gives.
+
+    That walk also pairs off two equal lists in any order, as when both come from one list of edges.
+    """
+    position, half = positions_of(keys), length_of(keys) // 2
+    local = tf.where(position < first_count, position, position - first_count)
+    halves_agree = tf.reduce_all(keys[:half] == keys[half : 2 * half])
+    return tf.where((2 * first_count == length_of(keys)) & halves_agree, local, keys)
 
 
 def _both_rise(keys: tf.Tensor, first_count: tf.Tensor) -> tf.Tensor:
@@ -35,9 +55,13 @@ def _both_rise(keys: tf.Tensor, first_count: tf.Tensor) -> tf.Tensor:
 def _merged(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
     """For lists that rise. A match is then the next entry, or the one before."""
     first, second = keys[:first_count], keys[first_count:]
-    before = _search(second, first), _search(first, second + 1)
-    order = inverse_permutation(tf.concat([own + positions_of(own) for own in before], 0))
-    ordered, count, in_first = tf.gather(keys, order), length_of(keys), order < first_count
+    count, places = length_of(keys), _search(second, first) + positions_of(first)
+    # The second list fills the places that are left, in its order.
+    taken = count_ids(places, count)
+    in_first, firsts_before = taken > 0, tf.cumsum(taken, exclusive=True)
+    seconds = tf.range(first_count, first_count + count) - firsts_before
+    order = tf.where(in_first, firsts_before, seconds)
+    ordered = tf.gather(keys, order)
     repeats = tf.concat([[False], tf.equal(ordered[:-1], ordered[1:]), [False]], 0)
     paired = repeats[:count] | repeats[1 : count + 1]
     around = tf.pad(order, [[1, 1]])

@@ -9,11 +9,11 @@ import tensorflow as tf
 from graphfix.ext import Match, check_values, require, rule
 
 from ...common.partitions import length_of, with_rank
-from ...common.sorting import positions_of, true_positions
+from ...common.sorting import true_positions
 from ...common.widening import comparable, widened
 from .coordinates import check_within, checked_sparse, extent, sort_keys
 from .entries import take, take_or_zero
-from .matching import Pairs, look_up, pair_up
+from .matching import Pairs, are_in_order, look_up, pair_up
 
 _ORDERED = "operands are in row-major order, as the op asks, or have the same indices"
 
@@ -77,25 +77,8 @@ def _union(op: str, operands: list[tf.Tensor]) -> _Union:
     require(extent(a_shape) == extent(b_shape), f"{op}: the operands differ in rank")
     require(a_shape == b_shape, f"{op}: the operands differ in shape")
     indices, first_count = tf.concat([a_indices, b_indices], 0), length_of(a_indices)
-    pairs = pair_up(_merge_keys(op, sort_keys(op, indices), first_count), first_count)
+    keys = sort_keys(op, indices)
+    check_values(lambda: are_in_order(keys, first_count), f"{op}: {_ORDERED}")
+    pairs = pair_up(keys, first_count)
     values = tf.concat([widened(a_values), widened(b_values)], 0)
     return _Union(indices, pairs, take(values, pairs.order), take_or_zero(values, pairs.partner))
-
-
-def _merge_keys(op: str, keys: tf.Tensor, first_count: tf.Tensor) -> tf.Tensor:
-    """Keys whose sort gives what the kernel's walk along both operands gives.
-
-    That walk also pairs off two equal lists in any order, as when both come from one list of edges.
-    """
-    position = positions_of(keys)
-    local = tf.where(position < first_count, position, position - first_count)
-    half = length_of(keys) // 2
-    same = (2 * first_count == length_of(keys)) & tf.reduce_all(
-        keys[:half] == keys[half : 2 * half]
-    )
-    keys = tf.where(same, local, keys)
-    check_values(
-        lambda: (local == 0) | (tf.gather(keys, tf.maximum(position - 1, 0)) <= keys),
-        f"{op}: {_ORDERED}",
-    )
-    return keys

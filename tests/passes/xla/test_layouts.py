@@ -10,11 +10,11 @@ import graphfix
 from tests.support.compare import assert_same, with_gradients
 
 
-def layouts_of(batches, families=None, starts_exact=False):
+def layouts_of(batches, families=None, steady_after=4):
     count = len(batches[0])
     costs = Costs({(size,): 4000 for size in range(count)}, range(count))
     choose = tf.function(
-        lambda sizes: chosen_layout(sizes, families or range(count), costs, starts_exact),
+        lambda sizes: chosen_layout(sizes, families or range(count), costs, steady_after),
         input_signature=[tf.TensorSpec([count], tf.int64)],
         autograph=False,
     )
@@ -31,14 +31,22 @@ def test_independent_sizes_do_not_multiply():
 
 
 def test_sizes_that_never_vary_are_not_padded():
-    layouts, exact = layouts_of([[100, 3], [100, 3], [37, 3], [100, 3]], starts_exact=True)
+    layouts, exact = layouts_of([[100, 3], [100, 3], [37, 3], [100, 3]], steady_after=1)
     assert layouts[[0, 1, 3]].tolist() == [[100, 3]] * 3
     assert exact == [True, True, False, True]
 
 
+def test_ragged_sizes_lose_their_padding_only_if_they_stay_from_the_start():
+    layouts, exact = layouts_of([[100, 3]] * 5 + [[120, 3], [100, 3]])
+    assert exact == [False] * 3 + [True, True, False, True]
+    assert layouts[exact].tolist() == [[100, 3]] * 3
+    layouts, exact = layouts_of([[100, 3]] * 3 + [[99, 3]] * 9)
+    assert not any(exact) and len(np.unique(layouts, axis=0)) == 1
+
+
 def test_every_layout_keeps_the_order_of_related_sizes_and_0_and_1():
     batches = np.exp(np.random.default_rng(0).uniform(-1, 5, (400, 4))).astype(np.int64)
-    layouts, _ = layouts_of(batches, families=[0, 0, 0, 1], starts_exact=True)
+    layouts, _ = layouts_of(batches, families=[0, 0, 0, 1], steady_after=1)
     assert (layouts >= batches).all() and (layouts == batches)[batches < 2].all()
     sizes, buckets = batches[:, :3], layouts[:, :3]
     assert (buckets[:, :, None] <= buckets[:, None])[sizes[:, :, None] <= sizes[:, None]].all()
