@@ -10,6 +10,15 @@ from graphfix.ops.record import Fails
 from graphfix.ops.table import facts
 
 
+def misstates_shapes(node: Node) -> bool:
+    """Whether it declares vectors, and gives scalars, for the results that it is not asked for.
+
+    A loop in a cond keeps those for its gradient, and then fails.
+    """
+    asks = {"SelfAdjointEigV2": "compute_v", "Svd": "compute_uv"}.get(node.op)
+    return asks is not None and not node.attr(asks)
+
+
 def may_fail(node: Node) -> bool:
     """Whether the values in its data could make the CPU's kernel raise."""
     fails = facts(node.op).fails

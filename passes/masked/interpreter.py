@@ -45,6 +45,18 @@ def sizing_of(function: Graph) -> Sources:
     return sources_of(needed)
 
 
+def hoisting(function: Graph, operands: dict[Value, Operand]) -> Callable[[Node], bool]:
+    """Which nodes of a branch or a body the host runs beforehand."""
+    sizing = sizing_of(function).nodes
+
+    def is_early(node: Node) -> bool:
+        is_needed = node in sizing or node.op in ("Const", "Range")
+        is_able = suits_host(node) or (node in sizing and folds(node))
+        return is_needed and is_able and not _may_fail(node, operands)
+
+    return is_early
+
+
 def _without_checks(function: Graph) -> list[Node]:
     """XLA drops the asserts of a branch or a body, and so what only they read."""
     nodes = live_nodes(function)
@@ -136,21 +148,11 @@ class Tracer:
         self, function: Graph, inputs: Sequence[Operand], taken: tf.Tensor | None
     ) -> list[Operand | None]:
         """Traces a branch or a body. As it may not run, the host takes only what it has to."""
-        nodes, sizing, subject = (
-            _without_checks(function),
-            sizing_of(function).nodes,
-            self._sizes.subject,
-        )
+        nodes, subject = _without_checks(function), self._sizes.subject
         if any(map(has_custom_gradient, nodes)):
             raise Declined("it holds a custom gradient")
-
-        def is_early(node: Node) -> bool:
-            is_needed = node in sizing or node.op in ("Const", "Range")
-            is_able = suits_host(node) or (node in sizing and folds(node))
-            return is_needed and is_able and not _may_fail(node, tracer.operands)
-
         operands = {arg.output: x for arg, x in zip(function.args, inputs, strict=True)}
-        tracer = Tracer(self._sizes, operands, is_early)
+        tracer = Tracer(self._sizes, operands, hoisting(function, operands))
         if tf.compat.v1.get_default_graph() is self._graph:
             tracer._effects = self._effects
             guards = [guard for guard in (self._taken, taken) if guard is not None]

@@ -18,10 +18,10 @@ from graphfix.ext.targets import Quirk
 
 from ..common.gradients import take
 from .operands import PaddingRule, Site
-from .padded import Padded, along, buckets, keep, positions
+from .padded import Padded, along, as_index, buckets, keep, pad_axis, positions, spread, valid
 from .rules import RULES
 from .rules.indexing import index_tuples
-from .sizes import Dim, TrueSizes, bucket, maximum
+from .sizes import Dim, TrueSizes, bucket, maximum, outside, product, true_size
 
 WIDEST = "_graphfix_widest"
 
@@ -34,7 +34,8 @@ class RowSizes(TrueSizes):
 
     @contextmanager
     def arithmetic(self) -> Iterator[None]:
-        yield  # It becomes work on vectors, which stays on the device.
+        with outside():  # It becomes work on vectors, which stays on the device.
+            yield
 
     def bucket_of(self, true: tf.Tensor) -> tf.Tensor:
         """Never 0, so that an index in the padding always has something to read."""
@@ -71,12 +72,16 @@ def _cells(site: Site, slot: int, shape: list[Dim]) -> tuple[tf.Tensor, list[Dim
     return keep(fits[..., 0], cells, -1), dims, len(columns)
 
 
+def _lines(x: Padded, depth: int) -> tf.Tensor:
+    """With its first axes joined, so that `_cells` index it."""
+    count = tf.reduce_prod(buckets(x.dims[:depth]))
+    return tf.reshape(x.tensor, [count, *map(bucket, x.dims[depth:])])
+
+
 def _gather_nd(site: Site) -> Padded:
     x = site.data(0)
     cells, dims, depth = _cells(site, 1, x.dims)
-    lines = tf.reshape(
-        x.tensor, [tf.reduce_prod(buckets(x.dims[:depth])), *map(bucket, x.dims[depth:])]
-    )
+    lines = _lines(x, depth)
     found = along(cells >= 0, cells.shape.rank - 1, len(dims))
     return Padded(keep(found, take(lines, tf.maximum(cells, 0))), dims)
 
@@ -95,15 +100,43 @@ def _scatter(site: Site) -> Padded:
     return Padded(sums if is_fresh else site.data(0).tensor + sums, shape)
 
 
+def _overwrite(site: Site) -> Padded:
+    """The padding goes to one more line, which is then cut off."""
+    x = site.data(0)
+    cells, dims, depth = _cells(site, 1, x.dims)
+    if site.data(2).rank != len(dims) or cells.shape.rank != 1:
+        site.decline("its updates are not a list of numbers or of slices")
+    longer = pad_axis(_lines(Padded(x.masked(), x.dims), depth), 0, 1, 0)
+    places = tf.cast(cells + 1, site.node.attr("Tindices"))[:, None]
+    (updated,) = site.emit(longer, places, site.led_by(site.data(2), dims).masked())
+    return spread(tf.reshape(updated[1:], buckets(x.dims)), x.dims)
+
+
+def _draw(site: Site) -> Padded:
+    """Seeded numbers depend only on their place in the flattened tensor, without its padding."""
+    dims, dtype = site.shape(0), site.node.inputs[0].dtype
+    count = tf.maximum(true_size(product(dims)), 1)
+    (numbers,) = site.emit(tf.cast(tf.stack([count]), dtype), ...)
+    numbers.set_shape([None])
+    places = tf.constant(0)
+    for axis, dim in enumerate(dims):
+        places = places * as_index(dim) + along(positions(dim), axis, len(dims))
+    return Padded(tf.gather(numbers, keep(valid(dims), places)), dims)
+
+
+# No batched op gives their numbers, so each row still draws its own.
+DRAWS = frozenset(f"StatelessRandom{kind}{v}" for kind in ("Normal", "Uniform") for v in ("", "V2"))
 # Their rules count on XLA, whose kernels raise for nothing that the padding holds.
 _RAISE_ON_PADDING = {
     *(op for op in ops_of(Family.ELEMENTWISE) if facts(op).fails is Fails.ON_VALUES),
     *(op for op in RULES if "Scatter" in op or op.startswith("Assign")),
-    *"Cholesky MatrixInverse MatrixSolve MatrixTriangularSolve SparseToDense".split(),
+    "SparseToDense",
 }
 ROW_RULES: dict[str, PaddingRule] = {
     **{op: rule for op, rule in RULES.items() if op not in _RAISE_ON_PADDING},
     **for_ops("ScatterNd TensorScatterAdd", _scatter),
+    **for_ops(DRAWS, _draw),
     "GatherNd": _gather_nd,
     "Range": _range,
+    "TensorScatterUpdate": _overwrite,
 }

@@ -15,6 +15,7 @@ from .groups.detours import Detours
 from .idle import NeedsGuard
 from .lifting.partition import Policy
 from .lifting.pieces import STEPS_AT_ONCE
+from .pairs import flatten_pairs
 from .recognise import Differentiated, NotAMap, recognise
 from .round_trips import cancel_round_trips
 from .twins import separate_twins
@@ -57,19 +58,22 @@ def _vectorise(context: Context, node: Node) -> None:
             return
         reason += f", and {pair.failure}"
     else:
-        # An op that has no form for all rows may be lowered to ops that have one.
-        with context.attempt(node) as lowered:
-            if not context.lower(reachable_graphs(called_graphs(node))):
-                raise Declined(attempt.failure)
-            _flatten(context, node)
-        if lowered.failure is None:
-            return
-        with context.attempt(node) as partly:
-            _flatten(context, node, singly=True)
-        if partly.failure is None:
-            return
+        # An op that has no form for all rows may be rewritten or lowered to ops that have one.
+        for singly in (False, True):
+            with context.attempt(node) as again:
+                _simplify(context, node, singly, reason)
+                _flatten(context, node, singly)
+            if again.failure is None:
+                return
     if not _is_reported(context, node):
         _report_loop(context, node, reason, way_out(attempt.declined))
+
+
+def _simplify(context: Context, node: Node, singly: bool, reason: str) -> None:
+    """Declines if another try would meet the same body as the first."""
+    has_pairs = flatten_pairs(context, node.callee("body"))
+    if not (singly or context.lower(reachable_graphs(called_graphs(node))) or has_pairs):
+        raise Declined(reason)
 
 
 def _flatten(context: Context, node: Node, singly: bool = False) -> None:

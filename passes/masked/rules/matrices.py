@@ -1,4 +1,4 @@
-"""Padding rules for bands, diagonals and batches of small linear systems."""
+"""Padding rules for bands, diagonals and linear systems."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import tensorflow as tf
 from graphfix.ext.ops import for_ops
 
 from ..operands import PaddingRule, Site
-from ..padded import Padded, fit, keep, positions, spread
+from ..padded import Padded, buckets, fit, keep, positions, spread, valid
 from ..sizes import Dim, bucket, is_static, minimum
 from .arithmetic import stretched
 
@@ -78,35 +78,53 @@ def _diagonal(site: Site) -> Padded:
     return spread(fit(sums, x.rank - 2, bucket(size)), [*x.dims[:-2], size])
 
 
-def _fixed_matrices(site: Site) -> list[Padded]:
-    """XLA returns NaN for the singular matrices in the padding, and raises nothing."""
-    operands = site.all_data()
-    if not all(x.rank >= 2 and is_static(x.dims[-2:]) for x in operands):
-        site.decline("the size of its matrices varies")
-    return operands
+def _square(site: Site) -> Padded:
+    x = _matrices(site)
+    return x.conformed([*x.dims[:-2], *[site.sizes.match(*x.dims[-2:])] * 2])
 
 
-def _per_matrix(site: Site) -> Padded:
-    operands = _fixed_matrices(site)
-    if len({x.rank for x in operands}) > 1:
+def _with_identity(x: Padded) -> tf.Tensor:
+    """The padding becomes a system of its own, which has a solution and a determinant of 1."""
+    if is_static(x.dims):
+        return x.tensor
+    tensor = tf.where(valid(x.dims), x.tensor, tf.cast(_eye(*x.dims[-2:]), x.tensor.dtype))
+    tensor.set_shape(x.tensor.shape)
+    return tensor
+
+
+def _factor(site: Site) -> Padded:
+    x = _square(site)
+    return spread(site.emit(_with_identity(x))[0], x.dims)
+
+
+def _determinant(site: Site) -> list[Padded]:
+    x = _square(site)
+    return [spread(tensor, x.dims[:-2]) for tensor in site.emit(_with_identity(x))]
+
+
+def _solve(site: Site) -> Padded:
+    x, sides = _square(site), site.data(1)
+    if sides.rank < 2 or (site.node.op == "MatrixSolve" and sides.rank != x.rank):
         site.decline("its inputs differ in rank")
-    operands = [site.led_by(x, operands[0].dims[:-2]) for x in operands]
-    return Padded(site.emit(*(x.tensor for x in operands))[0], operands[-1].dims)
+    if site.node.op != "MatrixSolve":
+        batch = site.sizes.broadcast(x.dims[:-2], sides.dims[:-2])
+        x, sides = (_for_each(own, batch) for own in (x, sides))
+    sides = site.led_by(sides, x.dims[:-1])
+    return spread(site.emit(_with_identity(x), sides.masked())[0], sides.dims)
 
 
-def _triangular_solve(site: Site) -> Padded:
-    operands = _fixed_matrices(site)
-    batch = site.sizes.broadcast(*(x.dims[:-2] for x in operands))
-    sides = (stretched(x, batch + x.dims[-2:]) for x in operands)
-    return Padded(site.emit(*sides)[0], batch + operands[1].dims[-2:])
+def _for_each(x: Padded, batch: list[Dim]) -> Padded:
+    dims = [*batch, *x.dims[-2:]]
+    return x if dims == x.dims else Padded(tf.broadcast_to(stretched(x, dims), buckets(dims)), dims)
 
 
 RULES: dict[str, PaddingRule] = {
-    **for_ops("Cholesky MatrixInverse MatrixSolve", _per_matrix),
+    **for_ops("Cholesky MatrixInverse", _factor),
+    **for_ops("LogMatrixDeterminant MatrixDeterminant", _determinant),
+    **for_ops("MatrixSolve MatrixTriangularSolve", _solve),
     **for_ops("DiagPart MatrixDiagPartV3", _diagonal),
     "Diag": _vector_diagonal,
     "MatrixBandPart": _band,
     "MatrixDiagV3": _diagonal_matrix,
     "MatrixSetDiagV3": _set_diagonal,
-    "MatrixTriangularSolve": _triangular_solve,
 }

@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from graphfix.ext.building import emit
 from graphfix.ext.ops import for_ops
 
 from ..operands import PaddingRule, Site
@@ -23,6 +24,7 @@ from ..padded import (
     keep,
     pad_axis,
     picked,
+    positions,
     replaced,
     spread,
     window,
@@ -51,11 +53,22 @@ class _Sliding:
         site.sizes.check(lambda a, b: a + b > 0, span, stride)
         self.steps = maximum(span, 0) // stride
 
+    @property
+    def length(self) -> Any:
+        """What a bucket of steps slides over. XLA cannot differentiate a window that takes none."""
+        return (bucket(maximum(self.steps, 1)) - 1) * self._stride + self._extent
+
+    def unframed(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Takes the border off again."""
+        axis, before, size = self.axis, self._before, self._size
+        if isinstance(before, int):
+            return fit(tensor, axis, bucket(size), before)
+        longer = fit(tensor, axis, bucket(size) + self._extent)
+        return picked(longer, positions(size) + as_index(before), axis)
+
     def framed(self, tensor: tf.Tensor, repeats_edge: bool) -> tf.Tensor:
         """A masked tensor with its border, and as long as a bucket of steps needs it."""
-        axis, before = self.axis, self._before
-        # XLA cannot differentiate a window that takes no step.
-        length = (bucket(maximum(self.steps, 1)) - 1) * self._stride + self._extent
+        axis, before, length = self.axis, self._before, self.length
         if repeats_edge and self._has_border:
             at = tf.minimum(tf.range(length) - as_index(before), as_index(self._size) - 1)
             return picked(pad_axis(tensor, axis, 0, 1), tf.maximum(at, 0), axis)
@@ -107,13 +120,17 @@ def _image_axes(site: Site) -> tuple[int, int]:
     return (1, 2) if site.node.attr("data_format") == "NHWC" else (2, 3)
 
 
-def _convolve(site: Site, image: Padded, kernel: Padded) -> Padded:
-    sizes = [dim for dim in kernel.dims if isinstance(dim, int)]
+def _extents(site: Site, kernel: Padded) -> list[int]:
+    sizes, dilations = [d for d in kernel.dims if isinstance(d, int)], site.node.attr("dilations")
     if len(sizes) != 4:
         site.decline("the size of its kernel varies")
+    return [(sizes[i] - 1) * dilations[axis] + 1 for i, axis in enumerate(_image_axes(site))]
+
+
+def _convolve(site: Site, image: Padded, kernel: Padded) -> Padded:
     depthwise, dilations = site.node.op.startswith("Depthwise"), site.node.attr("dilations")
     raw = tf.raw_ops.DepthwiseConv2dNative if depthwise else tf.raw_ops.Conv2D
-    extents = [(sizes[i] - 1) * dilations[axis] + 1 for i, axis in enumerate(_image_axes(site))]
+    extents = _extents(site, kernel)
 
     def op(tensor: tf.Tensor, **attrs: Any) -> tf.Tensor:
         return raw(input=tensor, filter=kernel.tensor, dilations=dilations, **attrs)
@@ -135,8 +152,25 @@ def _pool(site: Site, image: Padded) -> Padded:
 
 
 def _input_gradient(site: Site) -> Padded:
-    kernel = site.data(1)
-    return site.pulled_back(lambda image: _convolve(site, image, kernel), site.shape(0), 2)
+    """Also the transposed convolution."""
+    dims, kernel, spots, axes = site.shape(0), site.data(1), site.data(2), _image_axes(site)
+    if len(dims) != 4 or spots.rank != 4 or not is_static([dims[3 if axes == (1, 2) else 1]]):
+        site.decline("the number of its channels varies")
+    slidings = [
+        _Sliding(site, a, dims[a], e) for a, e in zip(axes, _extents(site, kernel), strict=True)
+    ]
+    wanted, lengths = [dims[0], *spots.dims[1:]], list(map(bucket, dims))
+    for sliding in slidings:
+        wanted[sliding.axis], lengths[sliding.axis] = sliding.steps, sliding.length
+    tensor = site.led_by(spots, wanted).masked()
+    for sliding in slidings:
+        tensor = fit(tensor, sliding.axis, bucket(maximum(sliding.steps, 1)))
+    inputs = [tf.stack(lengths), kernel.tensor, tensor]
+    (tensor,) = emit(site.node, inputs, padding="VALID", explicit_paddings=[])
+    tensor.set_shape([n if isinstance(n, int) else None for n in lengths])
+    for sliding in slidings:
+        tensor = sliding.unframed(tensor)
+    return spread(tensor, dims)
 
 
 def _kernel_gradient(site: Site) -> Padded:

@@ -7,7 +7,7 @@ One loop goes over the groups, so the graph does not grow with their number.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -39,7 +39,13 @@ _FEW = 8
 _STEP_COST, _PRODUCT_COST = 60, 120
 
 
-def run_in_blocks(span: Span, rows: Rows, inputs: Sequence[Lifted], budget: float) -> list[Lifted]:
+def run_in_blocks(
+    span: Span,
+    rows: Rows,
+    inputs: Sequence[Lifted],
+    budget: float,
+    detour: Callable[..., list[Node]],
+) -> list[Lifted]:
     padded = PaddedSpan(span, inputs)
     function = padded.function
     drop_needless_masks(function)
@@ -76,7 +82,7 @@ def run_in_blocks(span: Span, rows: Rows, inputs: Sequence[Lifted], budget: floa
 
     def step(number: tf.Tensor, _: object) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         count = tf.gather(layout.narrow_counts, number)
-        block = Rows(count, policy=Policy(is_block=True))
+        block = Rows(count, policy=Policy(detour=detour, is_block=True))
         own: dict[Value, Lifted] = {
             value: reader(number, count) for value, reader in readers.items()
         }

@@ -10,6 +10,7 @@ from graphfix.ext import Declined, Graph, Node, Value
 from graphfix.ext.analysis import live_nodes, nodes_within
 from graphfix.ext.sizes import shape_of
 
+from ...masked.rows import DRAWS
 from ...masked.rules import windows
 from ..growth import Grows, heavy_weight
 from ..interpreter import Blocked, note_shape
@@ -37,14 +38,16 @@ class Detours:
     def __call__(
         self, waiting: dict[Node, Blocked | None], rows: Rows, values: dict[Value, Lifted]
     ) -> list[Node]:
-        first = next(iter(waiting))
+        # What cannot be padded goes first, or it would cut a padded span that reads it in two.
+        first = min((node for node in waiting if waiting[node]), key=can_pad)
         blocked = waiting[first]
         assert blocked is not None
         if can_pad(first):
             try:
                 span = _padded_span(waiting, values)
                 inputs = [read(values, value) for value in span.inputs]
-                return _done(span, run_in_blocks(span, rows, inputs, self._budget), values)
+                outputs = run_in_blocks(span, rows, inputs, self._budget, _draw_singly)
+                return _done(span, outputs, values)
             except Declined as declined:
                 if str(declined) not in str(blocked):
                     blocked = Blocked(first, f"{blocked.reason}; and in padded rows, {declined}")
@@ -56,6 +59,17 @@ class Detours:
                 self.looped[first] = blocked
                 return _done(span, run_singly(span, rows, inputs), values)
         raise blocked
+
+
+def _draw_singly(
+    waiting: dict[Node, Blocked | None], rows: Rows, values: dict[Value, Lifted]
+) -> list[Node]:
+    """The one detour within a block."""
+    first, blocked = next(iter(waiting.items()))
+    if first.op not in DRAWS and blocked is not None:
+        raise blocked
+    span = _looped_span(waiting, first)
+    return _done(span, run_singly(span, rows, [read(values, v) for v in span.inputs]), values)
 
 
 def _done(span: Span, outputs: list[Lifted], values: dict[Value, Lifted]) -> list[Node]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,23 +12,24 @@ import tensorflow as tf
 from graphfix.ext import Declined, Graph, Node, Value
 from graphfix.ext.analysis import live_nodes
 from graphfix.ext.building import trace_function
-from graphfix.ext.gradients import has_custom_gradient
-from graphfix.ext.ir import CALLS
+from graphfix.ext.gradients import has_custom_gradient, is_float
+from graphfix.ext.ir import CALLS, LOOPS
 from graphfix.ext.ops import facts
 from graphfix.ext.sizes import FOLDED_TYPES, FOLDS, MAX_ELEMENTS
 
 from ...common.compile_time import have_static_shapes
 from ...masked import sizes as masked
-from ...masked.interpreter import MEASURES, Tracer, has_static_sizes, unchanged
+from ...masked.interpreter import MEASURES, Tracer, has_static_sizes, hoisting, unchanged
 from ...masked.operands import Operand, Site
 from ...masked.padded import Padded
-from ...masked.rows import ROW_RULES, RowSizes
-from ...masked.sizes import Dim, is_static
+from ...masked.rows import DRAWS, ROW_RULES, RowSizes
+from ...masked.rules import loops
+from ...masked.sizes import Dim, TrueSizes, is_static
 from ..interpreter import RULES
 from ..lifting.partition import Partition, Size, is_dimension, key_of
 from ..lifting.values import Dense, Flat, Lifted, PerRow, Same, Sizes, shape_of_row
 from ..rules.control import is_assert_guard
-from .spans import Span, leaving
+from .spans import Span, cannot_be_flat, leaving
 
 _WITHOUT_RULE = {*MEASURES, *CALLS, *FOLDS, "Assert", "BroadcastGradientArgs", "NoOp"}
 
@@ -35,6 +37,8 @@ _WITHOUT_RULE = {*MEASURES, *CALLS, *FOLDS, "Assert", "BroadcastGradientArgs", "
 def can_pad(node: Node) -> bool:
     if has_custom_gradient(node) or tf.variant in node.output_dtypes:
         return False
+    if node.op in LOOPS | DRAWS:  # Unless they meet pairs, they do better on flat values.
+        return any(cannot_be_flat(value, math.inf) for value in node.outputs if is_float(value))
     if node.op in ROW_RULES or node.op in _WITHOUT_RULE or is_assert_guard(node):
         return True
     is_plain = node.op in RULES and not node.callees
@@ -123,7 +127,7 @@ class PaddedSpan:
 class _RowTracer(Tracer):
     """Values of static shape need no padding, so they take the part of the host's."""
 
-    def __init__(self, sizes: RowSizes) -> None:
+    def __init__(self, sizes: TrueSizes) -> None:
         super().__init__(sizes, {}, self._has_static_result)
 
     def _has_static_result(self, node: Node) -> bool:
@@ -140,6 +144,8 @@ class _RowTracer(Tracer):
             raise Declined("it has no padded form")
         if node.op in CALLS:
             return self._inlined(node.callee("f"), operands)
+        if node.op in LOOPS:
+            return loops.loop(Site(node, operands, self._sizes, self._effects), self._step)
         if node.callees:
             return self._inlined(node.callee("else_branch"), operands[1:])
         if node.op == "Assert":
@@ -150,6 +156,16 @@ class _RowTracer(Tracer):
             )
             return []
         return super()._outputs(node, operands)
+
+    def _step(
+        self, function: Graph, operands: Sequence[Operand], _: tf.Tensor | None
+    ) -> list[Operand | None]:
+        """A loop may take no step, so only sizes are worked out before it."""
+        if any(node.has_effect for node in live_nodes(function)):
+            raise Declined("its steps have checks or effects")
+        tracer = _RowTracer(self._sizes)
+        tracer._is_early = hoisting(function, tracer.operands)
+        return [*tracer._inlined(function, list(operands))]
 
     def _inlined(self, function: Graph, operands: list[Operand]) -> list[Operand]:
         self.operands.update(zip((arg.output for arg in function.args), operands, strict=True))

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from graphfix.ext import Declined, Node, Value
-from graphfix.ext.analysis import changes_state, effects_within, is_check, live_nodes
+from graphfix.ext.analysis import changes_state, effects_within, is_check, live_nodes, nodes_within
 from graphfix.ext.building import emit
 from graphfix.ext.gradients import has_custom_gradient
 from graphfix.ext.ir import CALLS
+from graphfix.ext.ops import misstates_shapes
 from graphfix.ext.sizes import shape_of
 
 from ..lifting.partition import Partition, Rows
@@ -50,6 +51,8 @@ def copy_nodes(nodes: Sequence[Node], tensors: dict[Value, tf.Tensor]) -> None:
         made = [tensors[value] for value in node.inputs]
         if has_custom_gradient(node):
             raise Declined("its custom gradient cannot be copied")
+        if any(map(misstates_shapes, nodes_within(node))):
+            raise Declined("TensorFlow misstates the shapes of its results")
         if node.op in CALLS:
             function = node.callee("f")
             inner = dict(zip((arg.output for arg in function.args), made, strict=True))

@@ -5,7 +5,7 @@ Both go through TensorLists. A slice in each step would have a gradient as large
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -36,11 +36,13 @@ def run_steps(
     step: Callable[..., tuple[Sequence[tf.Tensor], Sequence[tf.Tensor]]],
     state: Sequence[tf.Tensor],
     dtypes: Sequence[tf.DType],
+    like: Mapping[int, tf.Tensor] | None = None,
 ) -> tuple[list[tf.Tensor], list[tuple[tf.Tensor, tf.Tensor]]]:
     """Both functions take the step's number and the state. `step` gives a new state, and pieces.
 
     Returns the last state, and for each of `dtypes` the joined pieces and the size of each. The
-    state may shrink along its first axis. Joining no pieces needs their other sizes to be static.
+    state may shrink along its first axis. Joining no pieces needs their other sizes to be static,
+    or to be those of a tensor in `like`.
     """
     shapes: list[tf.TensorShape] = []
 
@@ -65,15 +67,19 @@ def run_steps(
         [scalar, loose, [scalar] * len(empty)],
         parallel_iterations=STEPS_AT_ONCE,
     )
-    return last, [_joined(*parts) for parts in zip(lists, dtypes, shapes, strict=True)]
+    parts = enumerate(zip(lists, dtypes, shapes, strict=True))
+    return last, [_joined(*own, (like or {}).get(index)) for index, own in parts]
 
 
 def _joined(
-    items: tf.Tensor, dtype: tf.DType, inner: tf.TensorShape
+    items: tf.Tensor, dtype: tf.DType, inner: tf.TensorShape, like: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
+    stated = _element_shape(inner)
+    if like is not None and not inner.is_fully_defined():
+        stated = tf.concat([[-1], tf.shape(like)[1:]], 0)
     tensor, sizes = tf.raw_ops.TensorListConcatV2(
         input_handle=items,
-        element_shape=_element_shape(inner),
+        element_shape=stated,
         leading_dims=tf.zeros([0], tf.int64),
         element_dtype=dtype,
     )

@@ -1,4 +1,4 @@
-"""Ops on a batch of images. The rows' batches are joined into one."""
+"""Ops on a batch of images, or of sorted lines. The rows' batches are joined into one."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from graphfix.ext.ops import for_ops
 
 from ..lifting.call import Call, LiftingRule, Result
 from ..lifting.forms import flat, stacked_if_uniform
+from ..lifting.partition import Partition, narrow, wide
 from ..lifting.values import Dense, Flat, Same, rank_of, shape_of_row
 from .pointwise import broadcast, like
 from .reductions import reduce
@@ -22,7 +23,7 @@ _ON_EACH_IMAGE = """AvgPool AvgPool3D Conv2D Conv3D DepthToSpace DepthwiseConv2d
 
 def _on_joined(call: Call, batches: Sequence[Dense], op: Callable[..., list[tf.Tensor]]) -> Result:
     if any(isinstance(value, Flat) and value.axis for value in batches):
-        raise Declined("its images differ in size by row")
+        raise Declined("the items of its batch differ in size by row")
     parts = [flat(call.rows, value) for value in batches]
     for part in parts:
         parts[0].partition.require_equal(part.partition, f"{call.op}: the batches differ in size")
@@ -34,6 +35,16 @@ def _on_each_image(call: Call) -> Result:
         raise Declined("its window spans several images")
     settings = [call.same(index) for index in range(1, len(call.inputs))]
     return _on_joined(call, [call.value(0)], lambda images: call.emit(images, *settings))
+
+
+def _transposed_convolution(call: Call) -> Result:
+    (count, *image), spots = call.sizes(0), flat(call.rows, call.value(2))
+    if len(image) != 3 or any(isinstance(size, Partition) for size in image):
+        raise Declined("its images differ in size by row")
+    call.rows.require(tf.equal(spots.partition.lengths, wide(count)), f"{call.op}: batches differ")
+    sizes = [narrow(size) for size in image if not isinstance(size, Partition)]
+    (result,) = call.emit([tf.shape(spots.tensor)[0], *sizes], call.same(1), spots.tensor)
+    return stacked_if_uniform(spots.with_tensor(result))
 
 
 def _transform(call: Call) -> Result:
@@ -61,5 +72,7 @@ def _contrast(call: Call) -> Result:
 RULES: dict[str, LiftingRule] = {
     **for_ops(_ON_EACH_IMAGE, _on_each_image),
     **for_ops("ImageProjectiveTransformV2 ImageProjectiveTransformV3", _transform),
+    **for_ops("Conv2DBackpropInput DepthwiseConv2dNativeBackpropInput", _transposed_convolution),
+    **for_ops("LowerBound UpperBound", lambda call: _on_joined(call, call.values, call.emit)),
     "AdjustContrastv2": _contrast,
 }

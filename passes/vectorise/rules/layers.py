@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from graphfix.ext import Declined, check_values
-from graphfix.ext.building import current_target
-from graphfix.ext.ops import for_ops
+from graphfix.ext.building import current_target, is_traced_in_a_loop
+from graphfix.ext.ops import for_ops, misstates_shapes
 from graphfix.ext.targets import Quirk
 
 from ..lifting.call import Call, LiftingRule, Result
@@ -24,6 +24,7 @@ from .reshaping import expanded
 _MATRIX_OPS = {
     **dict.fromkeys("Cholesky MatrixDeterminant MatrixInverse LogMatrixDeterminant".split(), 1),
     **dict.fromkeys("MatrixBandPart MatrixDiagPart MatrixDiagPartV3".split(), 1),
+    **dict.fromkeys("Qr SelfAdjointEigV2 Svd".split(), 1),
     **dict.fromkeys("MatrixSolve MatrixTriangularSolve".split(), 2),
 }
 
@@ -107,7 +108,12 @@ def _on_matrices(call: Call) -> Result:
         raise Declined("it would solve one shared matrix again for each row")
     operands = together(call.rows, matrices, f"{call.op}: the operands differ in length")
     settings = [call.same(index) for index in range(count, len(call.inputs))]
-    return [like(operands[0], t) for t in call.emit(*(o.tensor for o in operands), *settings)]
+    if misstates_shapes(call.node) and is_traced_in_a_loop():
+        raise Declined(
+            "TensorFlow misstates the shapes of its results, which a new loop would keep"
+        )
+    tensors = call.emit(*(o.tensor for o in operands), *settings)
+    return [like(operands[0], t) for t in tensors[: 1 if misstates_shapes(call.node) else None]]
 
 
 def _diagonal_matrix(call: Call) -> Result:

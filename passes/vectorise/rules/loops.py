@@ -82,7 +82,7 @@ class _InnerLoop:
         if slot not in self._loop.states:
             return self._call.value(slot) if slot in self._loop.counters else value
         state = varying(self._rows, self._call.value(slot))
-        if not state.tensor.shape[1:].is_fully_defined():
+        if not state.tensor.shape[1:].is_fully_defined() and not self._rows.policy.is_block:
             raise Declined("the shape of its state may change from step to step")
         return state
 
@@ -205,11 +205,13 @@ class _InnerLoop:
             state = self._bundle.picked(state, counted.order)
         else:
             state = [*state, self._goes_on(rows, self._first, tf.constant(0))]
+        like = [state[self._bundle.first_value + loop.states.index(slot)] for slot in self._kept]
         last, joined = run_steps(
             lambda step, state: step < counted.step_count if counted else tf.reduce_any(state[-1]),
             self._step,
             state,
             dtypes,
+            dict(enumerate(like, len(loop.writes) + len(self._indexed))),
         )
         rows.indexes_values = True
         pieces = iter(joined)
