@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from graphfix.ext import Context, Graph, Node, Value, replace
 from graphfix.ext.analysis import live_nodes
+from graphfix.ext.ops import ignores_bad_indices
 from graphfix.ext.sizes import shape_of
 
 from .groups.spans import cannot_be_flat
@@ -42,7 +43,7 @@ def _holds_pairs(value: Value) -> bool:
 
 
 def _reads_pairs(node: Node) -> bool:
-    if node.op != "GatherNd" or node.attr("bad_indices_policy", "") not in ("", "DEFAULT"):
+    if node.op != "GatherNd" or ignores_bad_indices(node):
         return False
     params, indices = node.inputs
     depth = shape_of(indices)[-1] if shape_of(indices).rank else None

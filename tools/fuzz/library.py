@@ -72,6 +72,19 @@ def attend(nodes: Any, senders: Any, receivers: Any, kernel: Any) -> Any:
     return tf.reshape(tf.math.unsorted_segment_sum(messages, receivers, VOCABULARY), nodes.shape)
 
 
+def kernel_matrix(points: Any) -> Any:
+    """Positive definite, with eigenvalues between 1 and 2."""
+    distances = tf.reduce_sum(tf.square(tf.sin(points)[:, None] - tf.sin(points)[None]), -1)
+    return tf.exp(-distances) / count(points) + tf.eye(tf.shape(points)[0], dtype=points.dtype)
+
+
+def over_pairs(messages: Any, ids: Any) -> tuple[Any, Any]:
+    """Some entries of a matrix of messages, and their receivers. Rounding has no say in which."""
+    rows, columns = (tf.range(tf.shape(messages)[axis]) for axis in (0, 1))
+    pairs = tf.where((rows[:, None] + 2 * columns + tf.size(ids)) % 3 > 0)
+    return tf.gather_nd(messages, pairs) / 9, pairs[:, 0]
+
+
 def for_total(term: Callable[[Any], Any], rows: Any, start: Any) -> Any:
     """`start` plus `term` of each row, in a `for` loop."""
     return _converted(_total)(term, rows, _length(rows), start)

@@ -222,6 +222,13 @@ p = tf.while_loop(lambda k, h: k < tf.shape(d)[0], lambda k, h: (k + {1|2}, tf.s
 d = tf.while_loop(lambda k, x: k > 1, lambda k, x: (k // 3, tf.sin(x) * p), (tf.reduce_sum(j), d))[1]
 p = tf.switch_case(tf.size(j) % 4, [lambda: tf.sin(p), lambda: tf.reduce_sum(d, 0), lambda: p * w[0]])
 j = tf.unique_with_counts(j // 4, tf.int64)[{0|1|2}] % 40
+d = d + tf.math.unsorted_segment_sum(*over_pairs(tf.sin(d[:, None] * {d|e}[None]), j), tf.shape(d)[0])
+d = tf.linalg.{solve|cholesky_solve|triangular_solve}(tf.linalg.cholesky(kernel_matrix(d)), tf.sin(d))
+p = p * tf.sin(tf.linalg.{logdet|det}(kernel_matrix(d))) + tf.reduce_sum(tf.linalg.inv(kernel_matrix(d)) @ d, 0)
+d = tf.while_loop(lambda k, a: k < {2|tf.size(j) % 3}, lambda k, a: (k + 1, a / tf.reduce_sum(a, {0|1}, keepdims=True)), (0, kernel_matrix(d)))[1] @ d
+d = tf.nn.conv1d_transpose(tf.concat([d, w], 0)[None], tf.stack([w, -w, w * w])[: {2|3}] / 3, [1, 2 * tf.shape(d)[0] + {5|6}, 3], 2)[0]
+d = tf.nn.experimental.stateless_dropout(kernel_matrix(d), 0.5, [tf.size(j), 7]) @ d
+d = tf.tensor_scatter_nd_update(kernel_matrix(d), tf.stack([tf.range(tf.shape(d)[0]), tf.range(tf.shape(d)[0]) // 2], 1), d[:, 0]) @ d / 9
 """
 
 # Each of these takes as long to trace as ten of the others.

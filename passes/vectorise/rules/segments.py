@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from graphfix.ext import Declined, check_values
 from graphfix.ext.building import current_target
-from graphfix.ext.ops import for_ops
+from graphfix.ext.ops import for_ops, ignores_bad_indices
 from graphfix.ext.targets import Quirk
 
 from ...common.choice import choose
 from ..lifting.call import Call, LiftingRule, Result
-from ..lifting.forms import flat, per_row, stacked, together
+from ..lifting.forms import flat, per_row, stacked, stacked_if_uniform, together
 from ..lifting.partition import Partition, Rows, Size, is_one, known_equal, wide
 from ..lifting.values import Dense, Flat, Same, leading, rank_of, shape_of_row
 from .indexing import flat_indices, partition_of_ids
@@ -120,9 +120,13 @@ def _scattered(call: Call, indices: Dense, updates: Dense, shape: list[Size]) ->
     return _as_result(sums, segments)
 
 
-def _scatter_nd(call: Call) -> Result:
-    if call.attr("bad_indices_policy", "") not in ("", "DEFAULT", "ERROR"):
+def _require_strict(call: Call) -> None:
+    if ignores_bad_indices(call.node):
         raise Declined("it ignores indices that are out of range")
+
+
+def _scatter_nd(call: Call) -> Result:
+    _require_strict(call)
     if call.op == "ScatterNd":
         return _scattered(call, call.value(0), call.value(1), call.sizes(2))
     start, indices, updates = call.values
@@ -130,6 +134,19 @@ def _scatter_nd(call: Call) -> Result:
         start = per_row(call.rows, start)
     sums = _scattered(call, indices, updates, shape_of_row(start))
     return broadcast(call.rows, tf.add, [start, sums])
+
+
+def _overwrite(call: Call) -> Result:
+    _require_strict(call)
+    start, indices, updates = (flat(call.rows, value) for value in call.values)
+    if rank_of(indices) != 2 or not is_one(shape_of_row(indices)[1]):
+        raise Declined("its indices reach into more than the first axis")
+    message = f"{call.op}: the updates do not fit the indices"
+    indices.partition.require_equal(updates.partition, message)
+    targets = flat_indices(indices.with_tensor(indices.tensor[:, 0]), start.partition)
+    call.rows.require(targets < start.partition.splits[-1], f"{call.op}: an index is out of range")
+    (updated,) = call.emit(start.tensor, targets[:, None], updates.tensor, Tindices=tf.int64)
+    return stacked_if_uniform(start.with_tensor(updated))
 
 
 def _checked_indices(indices: Flat, partition: Partition) -> tf.Tensor:
@@ -217,5 +234,6 @@ RULES: dict[str, LiftingRule] = {
     **for_ops("SegmentSum SegmentMean SegmentMax SegmentMin SegmentProd", _sorted),
     **for_ops("Bincount DenseBincount", _bincount),
     **for_ops("ScatterNd TensorScatterAdd", _scatter_nd),
+    **for_ops("TensorScatterMax TensorScatterMin TensorScatterUpdate", _overwrite),
     "SparseTensorDenseMatMul": _sparse_matmul,
 }

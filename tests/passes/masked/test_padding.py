@@ -146,7 +146,9 @@ def matrices(x, y, ids):
 def triangles(x, y, ids):
     x = tf.math.log(x)
     shared = tf.linalg.triangular_solve(WEIGHT * x[0], x[:, :, None])
-    return shared, tf.linalg.tensor_diag_part(tf.linalg.tensor_diag(x[:, 0]) + x[:, :1])
+    system = tf.exp(-tf.square(x[:, :1] - x[:, 0])) + tf.eye(tf.shape(x)[0], dtype=x.dtype)
+    solved = tf.linalg.cholesky_solve(tf.linalg.cholesky(system), x), tf.linalg.solve(system, x)
+    return shared, solved, tf.linalg.tensor_diag_part(tf.linalg.tensor_diag(x[:, 0]) + x[:, :1])
 
 
 def counting(x, y, ids):

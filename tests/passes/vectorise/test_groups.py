@@ -78,6 +78,33 @@ def halved(x, y):
     return tf.while_loop(lambda i, left, x: left > 0.05, step, (0, tf.reduce_sum(x[:, 0]), x))
 
 
+def kernel(x):
+    return tf.exp(-squares(x, x)) + tf.eye(n(x), dtype=tf.float64)
+
+
+def neighbours_within(x, y):
+    distances = squares(x, y)
+    pairs = tf.where(distances < 4.005)
+    messages = tf.gather(y, pairs[:, 1]) * tf.gather_nd(distances, pairs)[:, None]
+    return pairs, tf.math.unsorted_segment_sum(messages, pairs[:, 0], n(x))
+
+
+def balanced(x, y, goes_on):
+    """Sinkhorn's iteration, which would divide 0 by 0 in any padding."""
+
+    def step(i, plan):
+        plan /= tf.reduce_sum(plan, 1, keepdims=True)
+        return i + 1, plan / tf.reduce_sum(plan, 0, keepdims=True)
+
+    count, plan = tf.while_loop(goes_on, step, (0, tf.exp(-squares(x, y) / 8)))
+    return count, plan @ y
+
+
+def ranked(x):
+    links = tf.nn.softmax(-squares(x, x))
+    return tf.while_loop(lambda i, _: i < 3, lambda i, p: (i + 1, links @ p + 1), (0, x))[1]
+
+
 BODIES = {
     "attention": lambda x, y, ids: (attend(x, x), attend(x, y), causal(x)),
     "pairs": lambda x, y, ids: (
@@ -114,6 +141,34 @@ BODIES = {
         for pool in (tf.nn.avg_pool1d, tf.nn.max_pool1d)
         for padding in ("SAME", "VALID")
     ],
+    "transposed convolution": lambda x, y, ids: [
+        tf.nn.conv1d_transpose(tf.concat([x, W], 0)[None, :, :2], KERNEL, [1, size, 3], *how)[0]
+        for size, *how in [(2 * n(x) + 5 + n(y) % 2, 2, "SAME"), (3 * n(x) + 10, 3, "VALID")]
+    ],
+    "pairs that are searched for": lambda x, y, ids: neighbours_within(x, y),
+    "linear systems": lambda x, y, ids: (
+        tf.linalg.cholesky_solve(tf.linalg.cholesky(kernel(x)), x),
+        tf.linalg.solve(kernel(x), x) + tf.linalg.inv(kernel(x)) @ x,
+        tf.linalg.det(kernel(x)) + tf.linalg.slogdet(kernel(x))[1],
+    ),
+    "overwritten pairs": lambda x, y, ids: (
+        tf.tensor_scatter_nd_update(scores(x, y), tf.stack([ids % n(x), ids % n(y)], 1), x[:, 0])
+        @ y
+    ),
+    "overwritten values": lambda x, y, ids: [
+        put(x, (ids % n(x))[:, None], tf.sin(x))
+        for put in (tf.tensor_scatter_nd_update, tf.tensor_scatter_nd_max, tf.tensor_scatter_nd_min)
+    ],
+    "search": lambda x, y, ids: tf.searchsorted(tf.sort(x[:, 0]), y[:, 0], "right"),
+    "decompositions": lambda x, y, ids: (
+        tf.linalg.eigvalsh(tf.matmul(x, x, True) + np.diag([1, 2, 4])),
+        tf.linalg.svd(W + tf.reduce_sum(x, 0), compute_uv=False),
+        tf.linalg.qr(W + tf.reduce_sum(y, 0)).r,
+    ),
+    "loop over pairs": lambda x, y, ids: (balanced(x, y, lambda i, _: i < n(x) % 3), ranked(x)),
+    "pairs until they settle": lambda x, y, ids: balanced(
+        x, x, lambda i, plan: tf.reduce_max(tf.abs(tf.reduce_sum(plan, 1) - 1)) > 0.01
+    ),
     "running": lambda x, y, ids: (tf.math.cumulative_logsumexp(x), tf.math.cumprod(2 + tf.sin(x))),
     "gradient inside": lambda x, y, ids: forces(x),
     "scan": lambda x, y, ids: (
@@ -244,7 +299,8 @@ def test_dropout_of_keras_3_keeps_its_values_and_its_seed(in_file, tmp_path):
         module.seed = drop.func.seed_generator.state.value
 
         def body(x):
-            return tf.sin(drop(tf.cos(x @ W))), tf.sin(drop(tf.reduce_sum(tf.sin(x @ W), 0)))
+            pairs = drop(tf.nn.softmax(scores(x, x))) @ x
+            return tf.sin(drop(tf.cos(pairs))), tf.sin(drop(tf.reduce_sum(tf.sin(x @ W), 0)))
 
         def step(x):
             return drop(x.values), mapped(body, [x]), drop(x.values), module.seed.read_value()
@@ -287,6 +343,16 @@ def test_one_op_runs_row_by_row_and_the_rest_is_batched():
     assert_batched(
         lambda *batch: mapped(body, batch), SIGNATURE, batches(), looped=["NonMaxSuppressionV3"]
     )
+
+
+def test_eigenvalues_of_a_ragged_size_keep_their_loop():
+    def body(x):
+        return tf.tanh(tf.linalg.eigvalsh(kernel(tf.sin(x @ W))))
+
+    step = with_gradients(lambda x: mapped(body, [x]))
+    stock, ours = stock_and_optimized(step, SIGNATURE[:1], target="cpu")
+    assert_same(ours(ragged([3, 2], WIDTH)), stock(ragged([3, 2], WIDTH)))
+    assert [f.action for f in ours.report.findings if f.code == "row-loop"] == ["left"]
 
 
 def test_a_file_needs_no_graphfix(tmp_path):
