@@ -10,6 +10,7 @@ How many pairs there are is known only once the block has run, so no padding rul
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -24,7 +25,7 @@ from .groups.spans import cannot_be_flat
 def flatten_pairs(context: Context, body: Graph) -> bool:
     """Returns whether it changed anything."""
     found: set[Node] = set()  # The searches, and all that is computed from them.
-    edits = []
+    edits: list[tuple[Node, Callable[..., tf.Tensor]]] = []
     for node in live_nodes(body):
         if node.op == "Where" and _holds_pairs(node.inputs[0]):
             found.add(node)
@@ -51,7 +52,7 @@ def _reads_pairs(node: Node) -> bool:
 
 
 def _where(mask: tf.Tensor) -> tf.Tensor:
-    places, columns = tf.where(tf.reshape(mask, [-1]))[:, 0], []
+    places, columns = tf.where(tf.reshape(mask, [-1]))[:, 0], list[tf.Tensor]()
     for size in tf.unstack(tf.shape(mask, tf.int64))[:0:-1]:
         before = places // size
         places, columns = before, [places - before * size, *columns]

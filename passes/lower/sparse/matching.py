@@ -24,7 +24,7 @@ class Pairs(NamedTuple):
 def pair_up(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
     """Matches the n-th copy of a key in the first list with its n-th copy in the second."""
     forms = [
-        partial(_merged, keys, first_count),
+        lambda: _merged(keys, first_count),
         lambda: _sorted(_walk_keys(keys, first_count), first_count),
     ]
     return with_shortcut(keys, partial(_both_rise, keys, first_count), forms)
