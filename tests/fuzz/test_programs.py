@@ -1,8 +1,10 @@
 """A seeded slice of the campaign, and proof that the fuzzer finds what it is meant to."""
 
 import contextlib
+import inspect
 import itertools
 import json
+import re
 import threading
 
 import pytest
@@ -11,6 +13,7 @@ import tensorflow as tf
 import graphfix
 from tests.support.graphs import target_without
 from tools.fuzz import __main__ as command
+from tools.fuzz import library
 from tools.fuzz.comparison import judge
 from tools.fuzz.programs import HALVES, ROUTES, TARGETS, Program, Setup, Step, draw
 from tools.fuzz.shrinking import shrink
@@ -153,3 +156,11 @@ def test_a_crash_is_not_counted_if_stock_crashes_too(stock_crashes, monkeypatch)
 
     monkeypatch.setattr(Worker, "judge", pretend)
     assert command.main(["programs", "--no-shrink", "--count", "1"]) == (not stock_crashes)
+
+
+def test_a_program_imports_all_that_it_calls():
+    """Otherwise it would count as one on which stock fails."""
+    helpers = {name for name, item in vars(library).items() if inspect.isfunction(item)}
+    for program in map(draw, range(2000)):
+        called = helpers.intersection(re.findall(r"(?<![\w.])\w+(?=\()", program.function_source()))
+        assert called <= set(re.findall(r"\w+", program.imports()))

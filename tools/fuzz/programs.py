@@ -36,8 +36,8 @@ DTYPES = {"float64": 60, "float32": 30, "bfloat16": 7, "float16": 3}
 # A row that is long enough for a sum in this dtype to stall.
 HALVES = {"bfloat16": 900, "float16": 5000}
 _STATEMENTS = {1: 25, 2: 45, 3: 22, 4: 6, 5: 2}
-_LIBRARY = """attend count for_rows for_total last_is_nan nan_flags narrow row_spec_of spec_of wide
-    with_nan with_width""".split()
+_LIBRARY = """attend count for_rows for_total kernel_matrix last_is_nan nan_flags narrow over_pairs
+    row_spec_of spec_of wide with_nan with_width""".split()
 
 _Choice = TypeVar("_Choice")
 
