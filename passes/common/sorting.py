@@ -46,10 +46,15 @@ def position_dtype(op: str) -> tf.DType:
     return tf.int64 if current_target().runs(op, T=tf.int64) else tf.float64
 
 
+def placed(positions: tf.Tensor, places: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """A vector of `count` zeros, with `positions` at the distinct `places`."""
+    positions = tf.cast(positions, position_dtype("UnsortedSegmentSum"))
+    return tf.cast(tf.math.unsorted_segment_sum(positions, places, count), tf.int64)
+
+
 def inverse_permutation(order: tf.Tensor) -> tf.Tensor:
     # XLA's InvertPermutation is for int32 only.
-    positions = tf.cast(positions_of(order), position_dtype("UnsortedSegmentSum"))
-    return tf.cast(tf.math.unsorted_segment_sum(positions, order, length_of(order)), tf.int64)
+    return placed(positions_of(order), order, length_of(order))
 
 
 def runs_of(sorted_keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

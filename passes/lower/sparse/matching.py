@@ -8,25 +8,37 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from ...common.partitions import count_ids, length_of
-from ...common.sorting import inverse_permutation, positions_of, runs_of, sort_order, with_shortcut
+from ...common.sorting import (
+    inverse_permutation,
+    placed,
+    positions_of,
+    runs_of,
+    sort_order,
+    true_positions,
+    with_shortcut,
+)
 from .coordinates import sort_keys
 
 
 class Pairs(NamedTuple):
-    """One item per entry of both lists, by key. Positions count through one list, then the next."""
+    """Entries of both lists, by key. Positions count through one list, then the next."""
 
     order: tf.Tensor  # The entry's position.
-    in_first: tf.Tensor
-    paired: tf.Tensor
     partner: tf.Tensor  # The position of its match in the other list, or the one past the end.
 
 
 def pair_up(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
-    """Matches the n-th copy of a key in the first list with its n-th copy in the second."""
-    forms = [
-        lambda: _merged(keys, first_count),
-        lambda: _sorted(_walk_keys(keys, first_count), first_count),
-    ]
+    """Matches the n-th copy of a key in the first list with its n-th copy in the second.
+
+    A pair has one item, that of its entry in the first list.
+    """
+
+    def sorted_once() -> Pairs:
+        pairs = _sorted(_walk_keys(keys, first_count), first_count)
+        kept = true_positions(pairs.partner >= first_count)
+        return Pairs(*(tf.gather(part, kept) for part in pairs))
+
+    forms = [lambda: _merged(keys, first_count), sorted_once]
     return with_shortcut(keys, partial(_both_rise, keys, first_count), forms)
 
 
@@ -49,30 +61,42 @@ def _walk_keys(keys: tf.Tensor, first_count: tf.Tensor) -> tf.Tensor:
 
 def _both_rise(keys: tf.Tensor, first_count: tf.Tensor) -> tf.Tensor:
     rises = keys[:-1] < keys[1:]
-    return tf.reduce_all(rises | tf.equal(positions_of(rises), first_count - 1))
+    return tf.reduce_all(rises[: tf.maximum(first_count - 1, 0)]) & tf.reduce_all(
+        rises[first_count:]
+    )
 
 
 def _merged(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
-    """For lists that rise. A match is then the next entry, or the one before."""
-    first, second = keys[:first_count], keys[first_count:]
-    count, places = length_of(keys), _search(second, first) + positions_of(first)
-    # The second list fills the places that are left, in its order.
-    taken = count_ids(places, count)
-    in_first, firsts_before = taken > 0, tf.cumsum(taken, exclusive=True)
-    seconds = tf.range(first_count, first_count + count) - firsts_before
-    order = tf.where(in_first, firsts_before, seconds)
-    ordered = tf.gather(keys, order)
-    repeats = tf.concat([[False], tf.equal(ordered[:-1], ordered[1:]), [False]], 0)
-    paired = repeats[:count] | repeats[1 : count + 1]
-    around = tf.pad(order, [[1, 1]])
-    partner = tf.where(paired, tf.where(in_first, around[2:], around[:-2]), count)
-    return Pairs(order, in_first, paired, partner)
+    """For lists that rise. The second's unmatched entries fill the places that the first leaves."""
+    first, second, end = keys[:first_count], keys[first_count:], length_of(keys)
+    found, hits = _matches(second, first)
+    unmatched = _unnamed(tf.where(hits, found, -tf.ones([], tf.int64)), length_of(second))
+    count, own = first_count + length_of(unmatched), positions_of(first)
+    places = own + found - tf.cumsum(tf.cast(hits, tf.int64), exclusive=True)
+    gaps = _unnamed(places, count)
+    order = placed(
+        tf.concat([own, first_count + unmatched], 0), tf.concat([places, gaps], 0), count
+    )
+    partner = (
+        placed(tf.where(hits, found + (first_count - end), tf.zeros([], tf.int64)), places, count)
+        + end
+    )
+    return Pairs(order, partner)
 
 
-def _search(rising: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-    """How many of `rising` are below each key."""
-    found = tf.raw_ops.LowerBound(sorted_inputs=rising[None], values=keys[None], out_type=tf.int64)
-    return found[0]
+def _unnamed(positions: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """The numbers below `count` that are not among `positions`."""
+    return true_positions(tf.equal(count_ids(positions, count), 0))
+
+
+def _matches(rising: tf.Tensor, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """How many of `rising` are below each key, and whether the next one equals it."""
+    found = tf.raw_ops.LowerBound(sorted_inputs=rising[None], values=keys[None], out_type=tf.int64)[
+        0
+    ]
+    return found, tf.equal(
+        tf.gather(tf.concat([rising, [-1]], 0), found), keys
+    )  # No key is negative.
 
 
 def _sorted(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
@@ -89,7 +113,7 @@ def _sorted(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
     partner = tf.gather(order, other)
     paired = (wanted < count) & (tf.gather(run, other) == run)
     paired &= (partner < first_count) != in_first
-    return Pairs(order, in_first, paired, tf.where(paired, partner, count))
+    return Pairs(order, tf.where(paired, partner, count))
 
 
 def look_up(op: str, wanted: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
@@ -98,9 +122,8 @@ def look_up(op: str, wanted: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     keys = sort_keys(op, tf.concat([wanted, indices], 0))
 
     def searched() -> tf.Tensor:
-        found, end = _search(keys[count:], keys[:count]), length_of(indices)
-        there = tf.gather(tf.concat([keys[count:], [-1]], 0), found)  # No key is negative.
-        return tf.where(tf.equal(there, keys[:count]), found, end)
+        found, hits = _matches(keys[count:], keys[:count])
+        return tf.where(hits, found, length_of(indices))
 
     def matched() -> tf.Tensor:
         pairs = _sorted(keys, count)

@@ -13,23 +13,18 @@ from ...common.sorting import true_positions
 from ...common.widening import comparable, widened
 from .coordinates import check_within, checked_sparse, extent, sort_keys
 from .entries import take, take_or_zero
-from .matching import Pairs, are_in_order, look_up, pair_up
+from .matching import are_in_order, look_up, pair_up
 
 _ORDERED = "operands are in row-major order, as the op asks, or have the same indices"
 
 
 class _Union(NamedTuple):
-    """Each entry of both operands, in the order of the output, beside its match or a zero."""
+    """Each entry of the output, with its value in one operand and that in the other, or zero."""
 
-    indices: tf.Tensor  # Of one operand and then the other.
-    pairs: Pairs
+    indices: tf.Tensor
+    paired: tf.Tensor
     own: tf.Tensor
     other: tf.Tensor
-
-    def compacted(self, values: tf.Tensor, pair_stays: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The indices and values that remain, when a pair counts once if it stays at all."""
-        kept = true_positions(~self.pairs.paired | pair_stays)
-        return tf.gather(self.indices, tf.gather(self.pairs.order, kept)), take(values, kept)
 
 
 @rule(
@@ -44,7 +39,8 @@ def sparse_add(node: Match, *inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, t
     magnitude = tf.abs(widened(total))
     # Only a sum can fall below the threshold. A NaN does.
     large = tf.cast(with_rank(threshold, 0), magnitude.dtype) <= magnitude
-    return *union.compacted(total, union.pairs.in_first & large), operands[2]
+    kept = true_positions(~union.paired | large)
+    return tf.gather(union.indices, kept), take(total, kept), operands[2]
 
 
 @rule("SparseSparseMinimum", "SparseSparseMaximum", limits=_ORDERED)
@@ -54,7 +50,7 @@ def sparse_extremum(node: Match, *operands: tf.Tensor) -> tuple[tf.Tensor, tf.Te
     check_within(node.op, union.indices, operands[2])
     choose = tf.minimum if node.op == "SparseSparseMinimum" else tf.maximum
     chosen = comparable(choose(comparable(union.own, dtype), comparable(union.other, dtype)), dtype)
-    return union.compacted(tf.cast(chosen, dtype), union.pairs.in_first)
+    return union.indices, tf.cast(chosen, dtype)
 
 
 @rule("SparseAddGrad", limits=_ORDERED)
@@ -81,4 +77,9 @@ def _union(op: str, operands: list[tf.Tensor]) -> _Union:
     check_values(lambda: are_in_order(keys, first_count), f"{op}: {_ORDERED}")
     pairs = pair_up(keys, first_count)
     values = tf.concat([widened(a_values), widened(b_values)], 0)
-    return _Union(indices, pairs, take(values, pairs.order), take_or_zero(values, pairs.partner))
+    return _Union(
+        tf.gather(indices, pairs.order),
+        pairs.partner < length_of(keys),
+        take(values, pairs.order),
+        take_or_zero(values, pairs.partner),
+    )
