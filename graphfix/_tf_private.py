@@ -222,7 +222,7 @@ def fingerprint_of(folder: str) -> Any:
 
 
 class _ScratchGraph(func_graph.FuncGraph):
-    """Makes each small integer constant once. They would be a third of all that rules trace."""
+    """Makes each integer constant once. They would be a third of all that rules trace."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

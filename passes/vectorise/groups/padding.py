@@ -140,7 +140,7 @@ class _RowTracer(Tracer):
         return is_folded and all(s is not None and is_static(list(s.flat)) for s in sizes)
 
     def _outputs(self, node: Node, operands: list[Operand]) -> Sequence[Operand | None]:
-        if not can_pad(node) and node.op != "Const":
+        if not can_pad(node) and node.op not in ("Const", "ReadVariableOp"):
             raise Declined("it has no padded form")
         if node.op in CALLS:
             return self._inlined(node.callee("f"), operands)
@@ -164,7 +164,8 @@ class _RowTracer(Tracer):
         if any(node.has_effect for node in live_nodes(function)):
             raise Declined("its steps have checks or effects")
         tracer = _RowTracer(self._sizes)
-        tracer._is_early = hoisting(function, tracer.operands)
+        is_size = hoisting(function, tracer.operands)
+        tracer._is_early = lambda node: is_size(node) and tracer._has_static_result(node)
         return [*tracer._inlined(function, list(operands))]
 
     def _inlined(self, function: Graph, operands: list[Operand]) -> list[Operand]:

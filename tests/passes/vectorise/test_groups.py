@@ -145,6 +145,9 @@ BODIES = {
         tf.nn.conv1d_transpose(tf.concat([x, W], 0)[None, :, :2], KERNEL, [1, size, 3], *how)[0]
         for size, *how in [(2 * n(x) + 5 + n(y) % 2, 2, "SAME"), (3 * n(x) + 10, 3, "VALID")]
     ],
+    "transposed convolution of one size": lambda x, y, ids: tf.nn.conv1d_transpose(
+        tf.stack([x[:, :2], x[:, 1:]], 1), KERNEL, [n(x), 4, 3], 2
+    ),
     "pairs that are searched for": lambda x, y, ids: neighbours_within(x, y),
     "linear systems": lambda x, y, ids: (
         tf.linalg.cholesky_solve(tf.linalg.cholesky(kernel(x)), x),
@@ -218,6 +221,21 @@ def test_the_gradient_of_a_recurrence_for_a_variable_is_compiled():
     assert_same(ours(batch), tf.function(step)(batch))
     assert "vectorise" in ours.report.fired
     assert not [f for f in ours.report.remaining if f.code.startswith("recompiles")]
+
+
+def test_steps_over_pairs_may_read_a_variable():
+    weight = tf.Variable(W)
+
+    def body(x, y, ids):
+        links = tf.nn.softmax(-squares(x, x))
+
+        def step(i, h):
+            earlier = tf.cast(tf.range(n(h))[:, None] >= tf.range(n(h)), h.dtype)
+            return i + 1, tf.tanh((links * earlier) @ h @ weight)
+
+        return tf.while_loop(lambda i, _: i < n(y) % 3, step, (0, x))[1]
+
+    assert_batched(lambda *batch: mapped(body, batch), SIGNATURE, batches(), [weight])
 
 
 def test_second_derivatives():

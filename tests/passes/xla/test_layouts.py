@@ -68,6 +68,37 @@ def test_a_region_with_checks_of_sizes_uses_its_layout():
     assert [tensor.shape[0] for tensor in tf.function(inputs)(x, x)] == [37, 37]
 
 
+def test_a_ragged_batch_that_stays_gives_equal_results_without_its_padding():
+    def pooled(rows):
+        return tf.reduce_max(tf.math.log(rows), 1) + tf.reduce_mean(rows, 1)
+
+    spec = tf.RaggedTensorSpec([None, None], tf.float64)
+    stock = tf.function(with_gradients(pooled), input_signature=[spec])
+    ours = graphfix.optimize(stock, target="xla")
+    for lengths in [[3, 9, 1]] * 5 + [[2, 9], [3, 9, 1]]:
+        rows = tf.RaggedTensor.from_row_lengths(np.arange(sum(lengths)) + 1.0, lengths)
+        assert_same(ours(rows), stock(rows))
+    assert "xla_regions" in ours.report.fired
+
+
+def test_layers_that_repeat_index_work_share_its_pads():
+    def network(depth):
+        def run(states, senders, receivers):
+            for _ in range(depth):
+                messages = tf.gather(tf.sin(states), tf.maximum(senders, 0))
+                states = tf.math.unsorted_segment_sum(messages, receivers, tf.shape(states)[0])
+            return states
+
+        specs = [tf.TensorSpec([None, 3]), *[tf.TensorSpec([None], tf.int32)] * 2]
+        stock = tf.function(with_gradients(run), input_signature=specs)
+        ours = graphfix.optimize(stock, target="xla")
+        batch = tf.random.normal([5, 3]), tf.constant([0, -1, 4]), tf.constant([1, 1, -1])
+        assert_same(ours(*batch), stock(*batch))
+        return [op.type for op in ours.get_concrete_function().graph.get_operations()].count("Pad")
+
+    assert network(3) == network(1) > 0
+
+
 def second_derivative(x, y):
     with tf.GradientTape() as tape:
         tape.watch(x)
