@@ -507,6 +507,7 @@ class Module:
         # Functions that something outside calls by name. Their signatures must not change.
         self.entry_points: list[str] = []
         self.composite_entry_points: set[str] = set()  # Saved as taking ragged or sparse tensors.
+        self.unusable_gradients: set[str] = set()  # Saved custom ones that raise once loaded.
         self.producer: int | None = None  # The GraphDef version, if the graph came from one.
         self.debug_info: Any = None  # A GraphDebugInfo: the source lines of a stored graph.
         self._analyses: dict[Any, tuple[int, Any]] = {}

@@ -50,6 +50,13 @@ def by_formula(node: Match, *inputs: tf.Tensor) -> tf.Tensor:
     return _FORMULAS[node.op](*inputs)
 
 
+@converter_rule("PreventGradient")
+def identity_without_gradient(node: Match, x: tf.Tensor) -> tf.Tensor:
+    """An identity whose gradient still raises, since none is registered under its name."""
+    with x.graph.gradient_override_map({"Identity": "GraphfixPreventedGradient"}):
+        return tf.identity(x)
+
+
 @converter_rule("BiasAdd", "BiasAddGrad", limits="channels last")
 def bias_by_broadcast(node: Match, x: tf.Tensor, bias: tf.Tensor | None = None) -> tf.Tensor:
     """Adds the bias, or sums over all other axes."""

@@ -17,6 +17,8 @@ def way_out(declined: Declined | None) -> str | None:
 
 
 def _for_op(node: Node) -> str:
+    if has_custom_gradient(node) and node.graph.module.producer is not None:
+        return "put graphfix.optimize on the function before saving it"
     if has_custom_gradient(node):
         return "pass the custom gradient all that it reads as arguments, or use tf.stop_gradient"
     if node.op in LOOPS:

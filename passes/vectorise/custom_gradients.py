@@ -8,7 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from graphfix.ext import Declined, Graph
+from graphfix.ext import Context, Declined, Graph, replace
+from graphfix.ext.analysis import live_nodes
 from graphfix.ext.building import trace_function
 from graphfix.ext.gradients import call_gradient, is_float, with_gradient
 from graphfix.ext.sizes import shape_of
@@ -75,6 +76,33 @@ def lift_custom_gradient(call: Call) -> list[Lifted]:
     )
     forms = (varying(rows, value) for value in call.values)
     return [like(form, tensor) for form, tensor in zip(forms, tensors[start:], strict=False)]
+
+
+def drop_unusable_gradients(context: Context, functions: Sequence[Graph]) -> bool:
+    """A saved gradient that could only raise becomes an op that raises. Says if there was one."""
+    unusable = context.module.unusable_gradients
+    nodes = [
+        node
+        for function in functions
+        for node in live_nodes(function)
+        if node.op == "IdentityN"
+        and node.attr("_gradient_op_type", "") in unusable
+        and tf.variant not in node.output_dtypes
+    ]
+    for node in nodes:
+        built = context.build(_refusing_gradients, node.inputs, like=node)
+        replace(node, built.outputs, built.effects)
+    return bool(nodes)
+
+
+def _refusing_gradients(*tensors: tf.Tensor) -> list[tf.Tensor]:
+    message = "a custom gradient that reads tensors of a loop does not survive saving"
+    return [
+        tf.raw_ops.PreventGradient(input=t, message=message)
+        if t.dtype.is_floating or t.dtype.is_complex
+        else t
+        for t in tensors
+    ]
 
 
 def _for_one_row(call: Call) -> tuple[Graph, list[int]]:

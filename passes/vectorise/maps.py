@@ -10,6 +10,7 @@ from graphfix.ext.targets import Fallback
 
 from ..checks.dropped import dropped_in
 from .advice import way_out
+from .custom_gradients import drop_unusable_gradients
 from .flatten import FlatMap
 from .groups.detours import Detours
 from .idle import NeedsGuard
@@ -71,8 +72,10 @@ def _vectorise(context: Context, node: Node) -> None:
 
 def _simplify(context: Context, node: Node, singly: bool, reason: str) -> None:
     """Declines if another try would meet the same body as the first."""
-    has_pairs = flatten_pairs(context, node.callee("body"))
-    if not (singly or context.lower(reachable_graphs(called_graphs(node))) or has_pairs):
+    edited = flatten_pairs(context, node.callee("body"))
+    edited |= singly or context.lower(reachable_graphs(called_graphs(node)))
+    edited |= drop_unusable_gradients(context, reachable_graphs(called_graphs(node)))
+    if not edited:
         raise Declined(reason)
 
 

@@ -14,6 +14,7 @@ from graphfix.frontends.files import serving, soundness
 from graphfix.frontends.files.legacy import report_legacy
 from graphfix.frontends.files.signatures import has_composites
 from graphfix.ir import ops
+from graphfix.ir.functions import CASES, CONDS, LOOPS
 from graphfix.ir.graph import Graph, Module
 from graphfix.ir.reader import read_graph_def
 from graphfix.ir.writer import write_graph_def
@@ -62,11 +63,7 @@ def rewrite_meta_graph(meta_graph: Any, driver: Driver) -> bool:
     for name, trace in objects.concrete_functions.items():
         if has_composites(trace.canonicalized_input_signature):
             module.composite_entry_points.add(name)
-    for saved in objects.nodes:
-        # A saved custom gradient reads these tensors of the forward function by name.
-        function = module.functions.get(saved.captured_tensor.concrete_function)
-        if function is not None:
-            function.protected.add(saved.captured_tensor.name.partition(":")[0])
+    _note_custom_gradients(meta_graph, module)
     soundness.check_structure(module)
     unservable = serving.unservable(meta_graph, module)
     context = _run(module, driver)
@@ -78,6 +75,27 @@ def rewrite_meta_graph(meta_graph: Any, driver: Driver) -> bool:
     _update_op_list(meta_graph)
     _stop_compiling_split_functions(objects, module)
     return True
+
+
+def _note_custom_gradients(meta_graph: Any, module: Module) -> None:
+    """A saved custom gradient reads tensors of the forward function by name.
+
+    It cannot reach those of a loop's body or a branch, which a tape imports anew.
+    """
+    objects = meta_graph.object_graph_def
+    owners: dict[int, Graph] = {}
+    for index, saved in enumerate(objects.nodes):
+        function = module.functions.get(saved.captured_tensor.concrete_function)
+        if function is not None:
+            function.protected.add(saved.captured_tensor.name.partition(":")[0])
+            owners[index] = function
+    nodes = (node for graph in module.functions.values() for node in graph.nodes) if owners else ()
+    inner = {name for node in nodes if node.op in LOOPS | CONDS | CASES for name in node.callees}
+    out_of_reach = {index for index, function in owners.items() if function.name in inner}
+    for entry in meta_graph.graph_def.library.registered_gradients:
+        trace = objects.concrete_functions.get(entry.gradient_func)
+        if trace is not None and out_of_reach.intersection(trace.bound_inputs):
+            module.unusable_gradients.add(entry.registered_op_type)
 
 
 def _stop_compiling_split_functions(objects: Any, module: Module) -> None:

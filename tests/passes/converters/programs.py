@@ -103,7 +103,7 @@ def segments(x, ids):
     [ROWS, IDS],
     [(normal(3), [1, 0, 1]), ([[1e-9, -4], [0, 2]], [0, 0])],
     both="by_formula cross_entropy_by_gather from_shapes broadcast_shapes unslice_by_scatter",
-    onnx="select_by_gather slice_by_ends bias_by_broadcast",
+    onnx="select_by_gather slice_by_ends bias_by_broadcast identity_without_gradient",
 )
 def floats(x, labels):
     shape, other = tf.shape_n([x, x[:1]])
@@ -120,6 +120,7 @@ def floats(x, labels):
         tf.slice(x, other - 1, tf.minimum(other - 2, 1) * [1, 0] + [0, 1]),
         raw.BiasAddGrad(out_backprop=x),
         *raw.BroadcastGradientArgs(s0=shape, s1=other),
+        tf.cast(raw.PreventGradient(input=x), tf.int32),
     ]
 
 

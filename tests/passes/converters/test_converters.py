@@ -78,6 +78,14 @@ def test_the_formula_for_log1p_keeps_the_digits_of_a_small_number():
     assert "by_formula" in ours.report.fired
 
 
+def test_a_prevented_gradient_still_raises():
+    ours = graphfix.optimize(lambda x: tf.raw_ops.PreventGradient(input=x), target="onnx")
+    assert_same(ours(tf.ones([2])), tf.ones([2]))
+    assert "identity_without_gradient" in ours.report.fired
+    with pytest.raises(LookupError):
+        with_gradients(ours)(tf.ones([2]))
+
+
 def test_a_variable_whose_shape_is_read_can_be_frozen(target, converted, tmp_path):
     table = tf.Variable([[1.0, 2.0], [3.0, 4.0]])
 

@@ -72,3 +72,41 @@ def test_with_a_tape_outside_and_after_saving(weight, tmp_path):
     tf.saved_model.save(model, str(tmp_path))
     loaded = tf.saved_model.load(str(tmp_path))
     assert_same(with_gradients(loaded.step, [loaded.weight])(*BATCHES[0]), want)
+
+
+SAVED_BODIES = {
+    "of a row": lambda x: tf.nn.silu(x),
+    "of pairs": lambda x: tf.nn.silu(tf.matmul(x, x, transpose_b=True)) @ x,
+    "in a branch": lambda x: tf.cond(tf.shape(x)[0] > 2, lambda: tf.nn.silu(x), lambda: x),
+    "of several": lambda x: scaled(x, x * 2, tf.shape(x)[0])[0],
+    "that reads nothing": clipped,
+    "in a function": lambda x: tf.function(tf.nn.silu)(x),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_BODIES)
+def test_in_a_file_the_loop_stays_only_for_a_gradient_that_works(name, weight, tmp_path):
+    def step(rows):
+        return mapped(lambda x: tf.reduce_sum(SAVED_BODIES[name](x * weight) + x, 0), [rows])
+
+    model = tf.Module()
+    model.weight, model.step = weight, tf.function(step, SIGNATURE)
+    tf.saved_model.save(model, str(tmp_path / "stock"))
+    graphfix.rewrite_file(tmp_path / "stock", tmp_path / "fixed", target="cpu")
+    stock, fixed = (tf.saved_model.load(str(tmp_path / folder)) for folder in ("stock", "fixed"))
+    for batch in BATCHES:
+        assert_same(fixed.step(*batch), stock.step(*batch))
+
+    def gradients(loaded):
+        return tf.function(with_gradients(loaded.step, [loaded.weight]))(*BATCHES[0])
+
+    report = graphfix.check(tmp_path / "fixed", target="cpu")
+    works = name in ("that reads nothing", "in a function")
+    assert any(finding.code == "row-loop" for finding in report.findings) == works
+    if works:
+        assert_same(gradients(fixed), gradients(stock))
+        return
+    with pytest.raises((TypeError, AssertionError)):
+        gradients(stock)
+    with pytest.raises(LookupError, match="does not survive saving"):
+        gradients(fixed)
