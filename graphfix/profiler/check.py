@@ -17,7 +17,7 @@ from graphfix.engine.options import Options
 from graphfix.errors import Declined, InputError
 from graphfix.frontends import api
 from graphfix.frontends.failures import FAILURES, cause_of
-from graphfix.frontends.tracing.concrete import read_concrete
+from graphfix.frontends.tracing.concrete import copied, read_concrete
 from graphfix.frontends.tracing.decorator import optimize
 from graphfix.frontends.tuning.effects import effects_of
 from graphfix.ir.graph import Module
@@ -74,7 +74,10 @@ def _both_forms(
     """The stock programs and the rewritten ones, by signature."""
     if is_path(source):
         api.rewrite_file(source, rewritten := scratch / "model", **options)
-    elif isinstance(source, (_tf_private.ConcreteFunction, tf.compat.v1.GraphDef)):
+    elif isinstance(source, tf.compat.v1.GraphDef):
+        rewritten = api.rewrite(source, **options).graph
+    elif isinstance(source, _tf_private.ConcreteFunction):
+        source = copied(source)
         rewritten = api.rewrite(source, **options).graph
     else:
         rewritten = optimize(source, **options)

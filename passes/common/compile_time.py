@@ -13,6 +13,8 @@ from graphfix.ext.ops import Family, ops_of
 from graphfix.ext.sizes import shape_of
 
 UNCOMPILED = "_graphfix_uncompiled"  # On bookkeeping that is not worth compiling.
+# A cond or loop that was traced for XLA lacks this, and then runs all of its body on one device.
+SPANS_DEVICES = "_lower_using_switch_merge"
 # XLA knows every shape when it compiles, whatever the tensor holds.
 SHAPE_OPS = ops_of(Family.MEASURE) | {"TensorListElementShape", "TensorListLength"}
 # The shape of what these return depends on the values that they are given.

@@ -23,6 +23,7 @@ from graphfix.ext.ops import Family, may_fail, ops_of
 from graphfix.ext.sizes import FOLDED_TYPES, FOLDS, shape_of, sizes_of
 
 from ..common.compile_time import (
+    SPANS_DEVICES,
     UNCOMPILED,
     constant_slots,
     folds,
@@ -36,7 +37,7 @@ from ..masked.operands import Operand
 from ..masked.rules import RULES, loops
 from ..masked.sizes import HOST, INSIDE, TrueSizes
 from .layouts import chosen_layout
-from .outline import SPANS_DEVICES, outline
+from .outline import outline
 
 _RATIO, _FINE_RATIO = 2.0, 1.25
 _RAGGED_STEADY_AFTER = 4

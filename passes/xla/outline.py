@@ -13,8 +13,6 @@ from graphfix.ext.ir import CALLS, copy_nodes, func_attr, new_function, register
 from graphfix.ext.sizes import shape_of, variable_spec
 
 MUST_COMPILE = "_XlaMustCompile"
-# A cond or loop that was traced for XLA lacks this, and then runs all of its body on one device.
-SPANS_DEVICES = "_lower_using_switch_merge"
 _STEM = "xla_region"
 _MAX_COPIED_CONSTANT = 64
 

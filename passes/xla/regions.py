@@ -22,7 +22,13 @@ from graphfix.ext.ir import ARG, CALLS, CASES, CONDS, LOOPS
 from graphfix.ext.sizes import constant_of, settle_shapes, shape_of
 from graphfix.ext.targets import Fallback, Obstacle
 
-from ..common.compile_time import SIZED_BY_DATA, UNCOMPILED, have_static_shapes, sources_of
+from ..common.compile_time import (
+    SIZED_BY_DATA,
+    SPANS_DEVICES,
+    UNCOMPILED,
+    have_static_shapes,
+    sources_of,
+)
 from ..masked.interpreter import sizing_of
 from ..masked.rules import is_product
 from ..workarounds.cond_shapes import restate_shapes
@@ -31,7 +37,7 @@ from .buckets import pad_region
 from .devices import Devices
 from .inlining import inline_calls
 from .legality import OPTIONALS, Legality, has_open_sizes
-from .outline import SPANS_DEVICES, is_region, outline, set_compiled
+from .outline import is_region, outline, set_compiled
 from .repeats import merge_repeats
 from .schedule import Schedule, computes
 

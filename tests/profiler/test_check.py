@@ -50,6 +50,16 @@ def test_a_step_is_profiled_and_nothing_changes():
     assert graphfix.check(step, "cpu", inputs=(BATCH,), profile=False).profile is None
 
 
+def test_profiling_a_concrete_function_leaves_its_seeded_numbers():
+    def noisy(x):
+        return x * tf.random.uniform([3], seed=1)
+
+    x = tf.ones([3])
+    checked, untouched = (tf.function(noisy).get_concrete_function(x) for _ in range(2))
+    assert graphfix.check(checked, target="cpu", inputs=(x,)).profile is not None
+    assert checked(x).numpy().tolist() == untouched(x).numpy().tolist()
+
+
 def test_a_loop_has_the_time_of_its_body_and_of_its_gradient():
     step, _ = training()
     module = read_concrete(step.get_concrete_function())[0]

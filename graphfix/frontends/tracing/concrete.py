@@ -42,6 +42,15 @@ def transformed(concrete: Any, transform: Callable[[Module], None]) -> Any:
     return _tf_private.concrete_like(concrete, function)
 
 
+def copied(concrete: Any) -> Any:
+    """An equal function, whose seeded ops draw from a state of their own."""
+
+    def touch(module: Module) -> None:
+        module.main.changed = True
+
+    return transformed(concrete, touch)
+
+
 def read_concrete(concrete: Any) -> tuple[Module, dict[str, Any]]:
     """The IR, and the AtomicFunction behind each of its functions."""
     name = tf.compat.as_str(concrete.name)

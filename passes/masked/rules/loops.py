@@ -14,7 +14,7 @@ from graphfix.ext import Node
 from graphfix.ext.gradients import is_gradient
 from graphfix.ext.ir import LOOPS
 
-from ...common.compile_time import is_invariant
+from ...common.compile_time import SPANS_DEVICES, is_invariant
 from ..operands import Operand, Run, Site
 from ..padded import Padded
 from ..sizes import Dim, Size
@@ -77,5 +77,5 @@ def mark_loops(nodes: Iterable[Node]) -> None:
     """As TensorFlow marks those that it traces for XLA: the buckets reach a body as constants."""
     for node in nodes:
         if node.op in LOOPS:
-            attrs = {"_xla_propagate_compile_time_consts": True, "_lower_using_switch_merge": None}
+            attrs = {"_xla_propagate_compile_time_consts": True, SPANS_DEVICES: None}
             node.graph.update(node, attrs=attrs)
