@@ -67,9 +67,9 @@ def _kept(site: Site, first: Padded, result: Operand | None) -> Padded:
 
 
 def _is_steady(before: Dim, after: Dim) -> bool:
-    """A size that was only broadcast with others is taken to be the same, and is checked."""
+    """XLA lets no value grow by a broadcast, so there the two are only checked to be the same."""
     if isinstance(before, Size) and isinstance(after, Size):
-        return before.covers(after) or after.covers(before)
+        return before.covers(after) or (after.covers(before) and not before.sizes.per_row)
     return before == after
 
 

@@ -238,6 +238,20 @@ def test_steps_over_pairs_may_read_a_variable():
     assert_batched(lambda *batch: mapped(body, batch), SIGNATURE, batches(), [weight])
 
 
+def test_the_state_of_a_loop_over_pairs_may_grow_by_a_broadcast():
+    def body(x):
+        links = scores(x, x)
+
+        def step(i, u):
+            return i + 1, u + tf.reduce_sum(links * u, 1)
+
+        return tf.while_loop(lambda i, _: i < 2, step, (0, x[:1, 0]))[1]
+
+    stock, ours = stock_and_optimized(lambda x: mapped(body, [x]), SIGNATURE[:1], target="cpu")
+    assert_same(ours(ragged([3, 1, 2], WIDTH)), stock(ragged([3, 1, 2], WIDTH)))
+    assert [f for f in ours.report.findings if f.code == "row-loop" and f.action == "left"]
+
+
 def test_second_derivatives():
     def body(x):
         return tf.foldl(cell, attend(x, x), W[0])
