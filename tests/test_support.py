@@ -71,4 +71,5 @@ def test_every_private_name_in_use_is_checked():
         and (node.attr.startswith("_") or getattr(node.value, "id", None) in modules)
     }
     checked = set(" ".join(_tf_private.NEEDED.values()).replace(".", " ").split())
-    assert used - checked == {"_graphfix_has_loops", "_original_collector"}  # graphfix's own.
+    own = {"_constants", "_graphfix_has_loops", "_key_of_constant", "_original_collector"}
+    assert used - checked == own

@@ -163,11 +163,6 @@ BODIES = {
         for put in (tf.tensor_scatter_nd_update, tf.tensor_scatter_nd_max, tf.tensor_scatter_nd_min)
     ],
     "search": lambda x, y, ids: tf.searchsorted(tf.sort(x[:, 0]), y[:, 0], "right"),
-    "decompositions": lambda x, y, ids: (
-        tf.linalg.eigvalsh(tf.matmul(x, x, True) + np.diag([1, 2, 4])),
-        tf.linalg.svd(W + tf.reduce_sum(x, 0), compute_uv=False),
-        tf.linalg.qr(W + tf.reduce_sum(y, 0)).r,
-    ),
     "loop over pairs": lambda x, y, ids: (balanced(x, y, lambda i, _: i < n(x) % 3), ranked(x)),
     "pairs until they settle": lambda x, y, ids: balanced(
         x, x, lambda i, plan: tf.reduce_max(tf.abs(tf.reduce_sum(plan, 1) - 1)) > 0.01

@@ -55,6 +55,7 @@ def on_images(x, *_):
         "interpolation": "BILINEAR",
     }
     squares = tf.nn.space_to_depth(images[:, :2], 2)
+    spots, window = tf.concat([images, -images], 3), {"strides": [1] * 4, "padding": "SAME"}
     without_gradient = [
         tf.image.adjust_contrast(fixed, 0.5),
         ops.ResizeArea(images=fixed, size=size),
@@ -69,6 +70,10 @@ def on_images(x, *_):
         tf.nn.conv3d(volumes, kernel[None], [1] * 5, "SAME"),
         *(tf.image.resize(images, size, method) for method in ("bilinear", "nearest", "bicubic")),
         tf.nn.depth_to_space(squares * 2, 2),
+        tf.nn.conv2d_transpose(spots, kernel, [n(x), 6, 8, 1], 2),
+        ops.DepthwiseConv2dNativeBackpropInput(
+            input_sizes=tf.shape(images), filter=kernel, out_backprop=spots, **window
+        ),
         *map(tf.stop_gradient, without_gradient),
     ]
 
@@ -281,6 +286,18 @@ BODIES = {
     "scatters into the row": lambda x, ids, v: (
         tf.scatter_nd(local(x, ids)[:, None], x, tf.shape(x)),
         tf.tensor_scatter_nd_add(x, local(x, ids)[:, None], x * x),
+    ),
+    "overwriting scatters": lambda x, ids, v: [
+        put(x, tf.range(n(x) // 2)[:, None] * 2, tf.sin(x[: n(x) // 2]))
+        for put in (tf.tensor_scatter_nd_update, tf.tensor_scatter_nd_max, tf.tensor_scatter_nd_min)
+    ],
+    "search": lambda x, ids, v: [
+        tf.searchsorted(tf.cumsum(x * x + 1, 1), x + 2, side) for side in ("left", "right")
+    ],
+    "decompositions": lambda x, ids, v: (
+        tf.linalg.eigvalsh(tf.matmul(x, x, True) + np.diag([1, 2, 4])),
+        tf.linalg.svd(W[:, :3] + v, compute_uv=False),
+        tf.linalg.qr(W[:, :3] + v).r,
     ),
     "a scatter that may leave its row": lambda x, ids, v: tf.tensor_scatter_nd_add(
         x, ids[:, None], x

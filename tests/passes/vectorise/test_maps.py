@@ -370,7 +370,7 @@ def custom(x):
     [
         (custom, "custom gradient", "stop_gradient"),
         (
-            lambda row: tf.linalg.det(
+            lambda row: tf.linalg.eigvalsh(
                 tf.matmul(row, row, transpose_b=True) + tf.eye(tf.shape(row)[0], dtype=row.dtype)
             ),
             "two axes",
