@@ -18,7 +18,7 @@ from graphfix.ext.building import current_target, tagged
 from ..common.gradients import dense_gradient, is_differentiable
 from .sizes import Dim, Size, bucket, is_stale, is_static, may_differ, true_size
 
-# On the mask of a result. It is there for the gradient's sake alone, unless it has both tags.
+# On a mask of all of a tensor's padding. With only the first, it is there for the gradient's sake.
 ZEROED, ZEROS_ARE_READ = "_graphfix_zeroed", "_graphfix_zeros_are_read"
 
 
@@ -47,9 +47,7 @@ class Padded:
             return keep(valid(self.dims), self.tensor, fill)
         if self._zeroed is None or is_stale(self._zeroed):
             self._zeroed = _with_zeros(self.tensor, self.dims)
-        else:
-            tagged(self._zeroed, ZEROS_ARE_READ)
-        return self._zeroed
+        return tagged(self._zeroed, ZEROS_ARE_READ)
 
     def conformed(self, dims: Sequence[Dim]) -> Padded:
         """The same values under `dims`, which are known to be the same sizes."""
@@ -86,11 +84,9 @@ def _with_zeros(tensor: tf.Tensor, dims: list[Dim]) -> tf.Tensor:
 def spread(tensor: tf.Tensor, dims: Sequence[Dim]) -> Padded:
     """The result of an op that may have copied true elements into the padding."""
     result = Padded(tensor, list(dims))
-    if not is_differentiable(tensor):
+    if not is_differentiable(tensor) or is_static(dims):
         return result
-    zeroed = result.masked()
-    if zeroed is not tensor:
-        tagged(zeroed, ZEROED)
+    zeroed = tagged(_with_zeros(tensor, result.dims), ZEROED)
     return Padded(zeroed, list(dims), zeroed)
 
 

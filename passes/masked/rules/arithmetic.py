@@ -225,7 +225,8 @@ def _softmax(site: Site) -> Padded:
     if is_static(x.dims[-1:]):
         return Padded(site.emit(x.tensor)[0], x.dims)
     if masks_by_multiplying(x.tensor.dtype):
-        logits = x.masked() + tf.math.log(tf.cast(valid(x.dims), x.tensor.dtype))  # Adds 0 or -inf.
+        ones = tf.cast(valid(x.dims), x.tensor.dtype)
+        logits = x.masked() + (ones - 1) / ones  # Adds 0 or -inf.
     else:
         logits = x.masked(-math.inf)
     return spread(site.emit(logits)[0], x.dims)

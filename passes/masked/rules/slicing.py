@@ -74,6 +74,8 @@ def _strided_slice(site: Site) -> Padded:
             x = window(x, axis, cut.start, cut.size)
         else:
             x = take(x, axis, cut.first + positions(cut.size) * cut.step, cut.size)
+    if dims == [1, *x.dims]:  # As `row[None]`. The next mask is then seen to cover the last.
+        return Padded(tf.expand_dims(x.tensor, 0), dims)
     return x if x.dims == dims else Padded(tf.reshape(x.tensor, buckets(dims)), dims)
 
 

@@ -1,7 +1,7 @@
 """Takes out of a padded function the masks that protect nothing.
 
 A result is masked so that no gradient comes back from its padding. That is needless if it has no
-gradient, or if whatever reads it applies the same mask.
+gradient, or if whatever reads it masks the same padding.
 """
 
 from __future__ import annotations
@@ -35,9 +35,11 @@ def drop_needless_masks(function: Graph) -> None:
     def guards(user: Node, value: Value, mask: Value) -> bool:
         if user.op == RESULT or not any(is_float(v) and v in reached for v in user.outputs):
             return True
-        if user.op in _MASKS and _parts(user) == (mask, value) and user.inputs.count(value) == 1:
+        is_masked = user.op in _MASKS and _parts(user)[1] == value and user.inputs.count(value) == 1
+        if is_masked and (_parts(user)[0] == mask or user.has_attr(ZEROS_ARE_READ)):
             return True
-        return _scales_by_constant(user, value) and is_guarded(user.output, mask)
+        passes_zeros = user.op in ("ExpandDims", "Squeeze") or _scales_by_constant(user, value)
+        return passes_zeros and is_guarded(user.output, mask)
 
     for node in reversed(nodes):
         is_optional = node.alive and node.has_attr(ZEROED) and not node.has_attr(ZEROS_ARE_READ)

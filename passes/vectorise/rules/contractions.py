@@ -167,8 +167,11 @@ def _einsum(terms: list[tuple[tf.Tensor, str]], output: str) -> tf.Tensor:
             return _times_shared_matrix(a, b, transposed=right[-1] == left[-1])
     if len(terms) == 2 and (order := _as_matrices(terms, output)):
         batch, (i, j, k) = order[:-3], list(order[-3:])
-        a, b = (_aligned(*term, batch + own + k) for term, own in zip(terms, (i, j), strict=True))
-        return _aligned(tf.matmul(a, b, transpose_b=True), batch + i + j, output)
+        # A transpose is quickest if the last axis stays the last.
+        flip_a, flip_b = terms[0][1][-1] == i, terms[1][1][-1] != j
+        a = _aligned(*terms[0], batch + (k + i if flip_a else i + k))
+        b = _aligned(*terms[1], batch + (j + k if flip_b else k + j))
+        return _aligned(tf.matmul(a, b, flip_a, flip_b), batch + i + j, output)
     equation = f"{','.join(labels for _, labels in terms)}->{output}"
     # Unlike a matmul, an einsum may add up bfloat16 in bfloat16.
     total = tf.einsum(equation, *(accumulating(tensor) for tensor, _ in terms))

@@ -9,7 +9,7 @@ from graphfix.ext.ops import Family, for_ops, ops_of
 
 from ..lifting.call import Call, LiftingRule, Result
 from ..lifting.forms import filled, spread
-from ..lifting.partition import Partition, Size, is_one, known_equal, wide
+from ..lifting.partition import Partition, Rows, Size, is_one, known_equal, wide
 from ..lifting.values import (
     Dense,
     Flat,
@@ -33,10 +33,11 @@ def _shaped(tensor: tf.Tensor, shape: list[Size], partition: Partition | None, a
     return PerRow(tensor) if partition is None else Flat(tensor, partition, axis)
 
 
-def _broadcast_to(call: Call, value: Dense, shape: list[Size]) -> Dense:
+def broadcast_to(call: Call, value: Dense, shape: list[Size]) -> Dense:
     dims, partition, axis = filled(call.rows, shape, call.op)
     while not isinstance(value, Same) and rank_of(value) < len(shape):
         value = expanded(value, 0)
+    source = value
     if isinstance(value, Flat) and not known_equal(value.partition, shape[value.axis]):
         raise Declined("it may stretch a row of length 1")
     if partition is not None and not isinstance(value, Flat):
@@ -48,7 +49,14 @@ def _broadcast_to(call: Call, value: Dense, shape: list[Size]) -> Dense:
     needs_spreading = isinstance(value, PerRow) and partition is not None
     tensor = spread(value, partition) if needs_spreading else value.tensor  # type: ignore[arg-type]
     made = tf.fill(dims, tensor) if tensor.shape.rank == 0 else tf.broadcast_to(tensor, dims)
-    return _shaped(made, shape, partition, axis)
+    result = _shaped(made, shape, partition, axis)
+    call.rows.once(("broadcast from", result), lambda: (source, shape))
+    return result
+
+
+def broadcast_from(rows: Rows, value: Dense) -> tuple[Dense, list[Size]] | None:
+    """What `broadcast_to` was given, if it made this value."""
+    return rows.once(("broadcast from", value), lambda: None)
 
 
 def _range(call: Call) -> Result:
@@ -119,8 +127,8 @@ def _one_hot(call: Call) -> Result:
 
 RULES: dict[str, LiftingRule] = {
     **for_ops(ops_of(Family.RANDOM), _random),
-    "BroadcastTo": lambda call: _broadcast_to(call, call.value(0), call.sizes(1)),
-    "Fill": lambda call: _broadcast_to(call, call.value(1), call.sizes(0)),
+    "BroadcastTo": lambda call: broadcast_to(call, call.value(0), call.sizes(1)),
+    "Fill": lambda call: broadcast_to(call, call.value(1), call.sizes(0)),
     "OneHot": _one_hot,
     "Range": _range,
 }

@@ -114,11 +114,19 @@ def _extremes(op: str) -> Callable[[tf.Tensor, Partition, Sequence[int]], tf.Ten
             return found
         # A segment op starts from the last finite number, and loses NaN. A sum tells of both.
         values, identity = tf.stop_gradient(tensor), facts(op).identity(tensor.dtype)
-        counted = tf.cast(tf.not_equal(values, identity), values.dtype)
-        seen = _by_row("Sum", tf.where(tf.math.is_nan(values), values, counted), partition)
-        return tf.where(seen > 0, found, seen + tf.constant(identity, seen.dtype))
+        seen = _by_row("Sum", _marks(values, identity), partition)
+        return tf.where(seen > 0.5, found, seen + tf.constant(identity, seen.dtype))
 
     return extremes
+
+
+def _marks(values: tf.Tensor, infinity: float) -> tf.Tensor:
+    """NaN for NaN, 0 for `infinity`, and at least 1 for any other value."""
+    if current_target().is_host:  # A CPU's comparisons and selects are not vectorised.
+        largest = tf.constant(values.dtype.max, values.dtype)
+        return tf.exp(values + largest if infinity < 0 else largest - values)
+    counted = tf.cast(tf.not_equal(values, infinity), values.dtype)
+    return tf.where(tf.math.is_nan(values), values, counted)
 
 
 def _merged_with_rows(

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix.ext import Declined
+from graphfix.ext.building import current_target
 
 from ...common.gradients import take
 from ..lifting.call import Call, LiftingRule, Result
@@ -25,6 +26,7 @@ from ..lifting.values import (
     rank_of,
     shape_of_row,
 )
+from .creation import broadcast_from, broadcast_to
 from .indexing import gathered
 from .pointwise import like
 from .reshaping import expanded
@@ -72,10 +74,29 @@ def _strided_slice(call: Call) -> Result:
         else:
             start = None if flagged("begin", index) else begin
             cuts.append(_Cut(start, None if flagged("end", index) else end, step))
-    value = _sliced(call.rows, value, cuts)
+    value = _sliced_before_broadcast(call, value, cuts) or _sliced(call.rows, value, cuts)
     for axis in new_axes:
         value = expanded(value, axis)
     return value
+
+
+def _sliced_before_broadcast(call: Call, value: Dense, cuts: list[_Cut]) -> Dense | None:
+    """A CPU takes far longer to slice an inner axis than to broadcast the slice again."""
+    origin = broadcast_from(call.rows, value) if current_target().is_host else None
+    if origin is None or not len(cuts) <= rank_of(origin[0]) == rank_of(value):
+        return None
+    source, shape = origin
+    made = {axis: cut for axis, cut in enumerate(cuts) if not cut.is_whole}
+    wanted = list(shape)
+    for axis, cut in sorted(made.items(), reverse=True):
+        size, own = shape[axis], shape_of_row(source)[axis]
+        if not (isinstance(size, int) and isinstance(own, int) and own == size):
+            return None
+        if not (isinstance(cut.start, int | None) and isinstance(cut.stop, int | None)):
+            return None
+        kept = range(size)[cut.start : cut.stop : cut.step]
+        wanted[axis : axis + 1] = [] if cut.is_index else [len(kept)]
+    return broadcast_to(call, _sliced(call.rows, source, cuts), wanted) if made and wanted else None
 
 
 def _strided_slice_grad(call: Call) -> Result:
@@ -157,7 +178,11 @@ def _fixed_cut(value: Dense, axis: int, cut: _Cut) -> Dense:
             for b in (start, stop)
         )
     chosen: Any = start if cut.is_index else slice(start, stop, cut.step)
-    tensor = value.tensor[(*[slice(None)] * position_of(value, axis), chosen)]
+    position = position_of(value, axis)
+    if isinstance(chosen, int) and chosen in (0, -1) and value.tensor.shape[position] == 1:
+        tensor = tf.squeeze(value.tensor, position)  # Unlike a slice, it copies nothing.
+    else:
+        tensor = value.tensor[(*[slice(None)] * position, chosen)]
     if isinstance(value, Flat):
         return value.with_tensor(tensor, value.axis - (cut.is_index and axis < value.axis))
     return like(value, tensor)

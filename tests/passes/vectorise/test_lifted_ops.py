@@ -287,6 +287,23 @@ BODIES = {
         tf.scatter_nd(local(x, ids)[:, None], x, tf.shape(x)),
         tf.tensor_scatter_nd_add(x, local(x, ids)[:, None], x * x),
     ),
+    "slices of broadcasts": lambda x, ids, v: [
+        cut
+        for whole in (
+            tf.broadcast_to(x[:, None], [n(x), 2, WIDTH]),
+            tf.broadcast_to(v, [n(x), 2, WIDTH]),
+            tf.broadcast_to(x[:, :1, None], [n(x), 2, WIDTH]),
+            tf.broadcast_to(W[:2, :WIDTH], [n(x), 2, WIDTH]),
+            tf.broadcast_to(W[None, :2, :WIDTH], [n(x), 2, WIDTH]),
+            tf.broadcast_to(v, [2, 2, WIDTH]),
+        )
+        for cut in (whole[..., 1:], whole[..., -1], whole[..., None, ::-2], whole[:, :1, 2:2])
+    ],
+    "slices around a broadcast's ragged axis": lambda x, ids, v: (
+        tf.broadcast_to(tf.stack([x[:, :1], -x[:, 1:2]]), [2, n(x), WIDTH])[1],
+        tf.reduce_sum(tf.broadcast_to(x, [2, n(x), WIDTH])[..., 1:], 0),
+        tf.broadcast_to(tf.stack([v, -v])[:, None], [2, n(x), WIDTH])[1, :, 2],
+    ),
     "overwriting scatters": lambda x, ids, v: [
         put(x, tf.range(n(x) // 2)[:, None] * 2, tf.sin(x[: n(x) // 2]))
         for put in (tf.tensor_scatter_nd_update, tf.tensor_scatter_nd_max, tf.tensor_scatter_nd_min)
