@@ -35,17 +35,18 @@ def sparse_reshape(
         f"{node.op}: a tensor with no elements has entries",
     )
 
-    flat = tf.reduce_sum(indices * strides(shape), axis=1, keepdims=True)
+    axes = tf.transpose(indices)  # A CPU is slow along a short last axis.
+    flat = tf.reduce_sum(axes * strides(shape)[:, None], axis=0, keepdims=True)
     # Div rounds to zero as the kernel does, so a negative position stays out of range.
-    quotients = tf.raw_ops.Div(x=flat, y=tf.maximum(strides(resolved), 1))
+    quotients = tf.raw_ops.Div(x=flat, y=tf.maximum(strides(resolved), 1)[:, None])
     # Each quotient less the part that the axis before it took. FloorMod is not on every GPU.
-    taken = tf.concat([tf.zeros_like(flat), quotients], axis=1)[:, :-1] * resolved
-    new_indices = quotients - taken
+    taken = tf.concat([tf.zeros_like(flat), quotients], axis=0)[:-1] * resolved[:, None]
+    new_axes = quotients - taken
     if shape.shape.is_compatible_with(resolved.shape):
         # The kernel then returns its input, where an index beyond a row is not in the next one.
-        columns = positions_of(resolved) + tf.cast(unchanged, tf.int64) * length_of(resolved)
-        new_indices = tf.gather(tf.concat([new_indices, indices], 1), columns, axis=1)
-    return new_indices, resolved
+        chosen = positions_of(resolved) + tf.cast(unchanged, tf.int64) * length_of(resolved)
+        new_axes = tf.gather(tf.concat([new_axes, axes], 0), chosen)
+    return tf.transpose(new_axes), resolved
 
 
 def _same_shape(one: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
