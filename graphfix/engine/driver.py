@@ -26,6 +26,8 @@ from graphfix.report.findings import Action
 from graphfix.report.recorder import Sketcher
 from graphfix.report.report import Report
 from graphfix.targets.names import resolve_target
+from graphfix.targets.target import Fallback
+from graphfix.targets.xla import live_device_type
 
 
 class Driver:
@@ -55,6 +57,8 @@ class Driver:
         with self._sketcher.sketching(module):
             _run_passes(context, (item for item in passes if item.stage < Stage.PLACE))
             progress.step("applying rules")
+            # Not earlier: a body that is lowered in order to be vectorised needs plain ops.
+            self.target.gaps_run_on_host = self._gaps_run_on_host(module)
             Lowering(context, self.selection.rules).run()
             _run_passes(context, (item for item in passes if item.stage == Stage.PLACE))
             context.name_followers()
@@ -76,6 +80,11 @@ class Driver:
             more = f", and so do {len(pinned) - 1} more" if len(pinned) > 1 else ""
             message = f"strict: {first.node} has to stay on the host ({first.message}){more}"
             raise StrictError(message, self.report)
+
+    def _gaps_run_on_host(self, module: Module) -> bool:
+        if self.target.fallback is not Fallback.AROUND_REGIONS or self.in_compiled_trace:
+            return False
+        return live_device_type(module) == "CPU"
 
     def _start(self, module: Module, on_one_loop: bool = False) -> Context:
         context = Context(module, self.target, self.options, self.report, on_one_loop)

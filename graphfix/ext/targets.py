@@ -5,3 +5,4 @@ from graphfix.targets.memory import in_host_memory
 from graphfix.targets.quirks import Quirk
 from graphfix.targets.target import Fallback, Obstacle, Target
 from graphfix.targets.tpu import CLUSTER, HOST_BLOCK
+from graphfix.targets.xla import UNCOMPILED, live_device_type

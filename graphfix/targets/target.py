@@ -51,6 +51,7 @@ class Target:
         self.notes = tuple(notes)  # What the user should know about how the target was chosen.
         self.quirks: Quirks = CUDA if kind == "gpu" else {}
         self.deterministic = False  # The graph will run under `enable_op_determinism()`.
+        self.gaps_run_on_host = False  # What lies between its compiled regions runs on a CPU.
 
     @property
     def is_host(self) -> bool:

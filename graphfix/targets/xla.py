@@ -8,13 +8,15 @@ import tensorflow as tf
 
 from graphfix import _tf_private
 from graphfix.ir import ops
-from graphfix.ir.graph import Node
+from graphfix.ir.graph import Module, Node
 from graphfix.targets.profile import Kernel, LiveProfile
 from graphfix.targets.quirks import XLA
 from graphfix.targets.target import Fallback, KernelTarget, Obstacle
 
 # Every build with XLA has the first back end. The second has its ops, for slightly fewer types.
 _BACK_END, _GPU_BACK_END = "XLA_CPU_JIT", "XLA_GPU_JIT"
+
+UNCOMPILED = "_graphfix_uncompiled"  # On work that is not worth compiling.
 
 # The compiler turns v1 control flow into If and While, and feeds become its arguments.
 _NEEDS_NO_KERNEL = frozenset(
@@ -32,6 +34,11 @@ class XlaTarget(KernelTarget):
         self.quirks = XLA
         self._on_gpu = KernelTarget("xla gpu", name, _XlaProfile(_GPU_BACK_END))
 
+    def obstacle(self, node: Node) -> Obstacle | None:
+        if self.gaps_run_on_host and node.has_attr(UNCOMPILED):
+            return None
+        return super().obstacle(node)
+
     def obstacle_on_gpu(self, node: Node) -> Obstacle | None:
         # A build without CUDA lists no kernels for GPUs.
         listed = self._on_gpu.profile.kernels(node.op)
@@ -45,6 +52,15 @@ class XlaTarget(KernelTarget):
             if super().kernel_obstacle(identity) is None:
                 return None
         return super().kernel_obstacle(proto)
+
+
+def live_device_type(module: Module) -> str | None:
+    """Where a trace runs by default. None for a file, which may be loaded on any machine."""
+    if module.producer is not None or _tf_private.is_saving():
+        return None
+    if not tf.config.list_logical_devices("GPU"):
+        return "CPU"
+    return tf.DeviceSpec.from_string(_tf_private.current_device()).device_type or "GPU"
 
 
 class _XlaProfile(LiveProfile):

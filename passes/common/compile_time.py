@@ -12,7 +12,6 @@ from graphfix.ext.ir import ARG, CALLS, LOOPS
 from graphfix.ext.ops import Family, ops_of
 from graphfix.ext.sizes import shape_of
 
-UNCOMPILED = "_graphfix_uncompiled"  # On bookkeeping that is not worth compiling.
 # A cond or loop that was traced for XLA lacks this, and then runs all of its body on one device.
 SPANS_DEVICES = "_lower_using_switch_merge"
 # XLA knows every shape when it compiles, whatever the tensor holds.

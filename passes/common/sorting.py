@@ -10,10 +10,9 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from graphfix.ext.building import current_target, tagging
-from graphfix.ext.targets import Fallback
+from graphfix.ext.targets import UNCOMPILED, Fallback
 
 from .choice import Result, choose
-from .compile_time import UNCOMPILED
 from .partitions import length_of
 
 
@@ -39,6 +38,14 @@ def with_shortcut(
         return forms[1]()
     with tagging(UNCOMPILED):
         return choose(applies(), forms)
+
+
+def host_can_index(indices: tf.Tensor) -> bool:
+    """Whether work on these runs between compiled regions on a CPU.
+
+    A sparse kernel that is given positions for values then finds each entry's place in one pass.
+    """
+    return current_target().gaps_run_on_host and not indices.shape.is_fully_defined()
 
 
 def position_dtype(op: str) -> tf.DType:

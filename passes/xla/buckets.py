@@ -21,10 +21,10 @@ from graphfix.ext.gradients import GradientFlow
 from graphfix.ext.ir import CASES, CONDS
 from graphfix.ext.ops import Family, may_fail, ops_of
 from graphfix.ext.sizes import FOLDED_TYPES, FOLDS, shape_of, sizes_of
+from graphfix.ext.targets import UNCOMPILED
 
 from ..common.compile_time import (
     SPANS_DEVICES,
-    UNCOMPILED,
     constant_slots,
     folds,
     have_static_shapes,

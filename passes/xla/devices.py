@@ -17,17 +17,17 @@ from graphfix.ext.analysis import (
     live_nodes,
     reachable_graphs,
 )
-from graphfix.ext.building import current_device, is_saving
+from graphfix.ext.building import current_device
 from graphfix.ext.ir import ARG, LOOPS
 from graphfix.ext.sizes import variable_spec
-from graphfix.ext.targets import Obstacle
+from graphfix.ext.targets import Obstacle, live_device_type
 
 
 class Devices:
     def __init__(self, context: Context) -> None:
         self._context = context
-        # A file may be loaded on any machine, and each variable is then placed anew.
-        self._is_live = context.module.producer is None and not is_saving()
+        # Where a file is loaded, each variable is placed anew.
+        self._is_live = live_device_type(context.module) is not None
         present = tf.config.list_logical_devices() if self._is_live else []
         self._has_gpu = not self._is_live or any(d.device_type == "GPU" for d in present)
         self._is_one = len(present) == 1

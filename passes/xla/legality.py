@@ -13,12 +13,11 @@ from graphfix.ext.building import GUARDS_SIZE
 from graphfix.ext.gradients import GradientFlow
 from graphfix.ext.ir import ARG, CALLS, CASES, CONDS, LOOPS
 from graphfix.ext.sizes import constant_of, shape_of
-from graphfix.ext.targets import Obstacle, Quirk
+from graphfix.ext.targets import UNCOMPILED, Obstacle, Quirk
 
 from ..checks.kernels import lacks_check
 from ..common.compile_time import (
     SIZED_BY_DATA,
-    UNCOMPILED,
     constant_slots,
     have_static_shapes,
     is_invariant,

@@ -20,15 +20,9 @@ from graphfix.ext.analysis import (
 from graphfix.ext.gradients import is_float, is_gradient
 from graphfix.ext.ir import ARG, CALLS, CASES, CONDS, LOOPS
 from graphfix.ext.sizes import constant_of, settle_shapes, shape_of
-from graphfix.ext.targets import Fallback, Obstacle
+from graphfix.ext.targets import UNCOMPILED, Fallback, Obstacle
 
-from ..common.compile_time import (
-    SIZED_BY_DATA,
-    SPANS_DEVICES,
-    UNCOMPILED,
-    have_static_shapes,
-    sources_of,
-)
+from ..common.compile_time import SIZED_BY_DATA, SPANS_DEVICES, have_static_shapes, sources_of
 from ..masked.interpreter import sizing_of
 from ..masked.rules import is_product
 from ..workarounds.cond_shapes import restate_shapes

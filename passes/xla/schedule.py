@@ -20,16 +20,9 @@ from graphfix.ext.building import GUARDS_SIZE, allocated_sizes
 from graphfix.ext.gradients import GradientFlow, is_float
 from graphfix.ext.ir import ARG, CALLS, CASES, CONDS, EFFECT, RESULT
 from graphfix.ext.sizes import shape_of
-from graphfix.ext.targets import Obstacle
+from graphfix.ext.targets import UNCOMPILED, Obstacle
 
-from ..common.compile_time import (
-    SHAPE_OPS,
-    SIZED_BY_DATA,
-    UNCOMPILED,
-    folds,
-    have_static_shapes,
-    sources_of,
-)
+from ..common.compile_time import SHAPE_OPS, SIZED_BY_DATA, folds, have_static_shapes, sources_of
 from ..common.exact import is_rounded_quotient
 from ..masked.interpreter import suits_host
 from ..masked.rules import RULES

@@ -1,5 +1,7 @@
 """Runs the generic suite on every record."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,6 +9,7 @@ import tensorflow as tf
 import graphfix
 from graphfix.engine.registry import all_rules
 from tests.support import records
+from tests.support.graphs import ops_in
 from tests.support.records import Record
 
 RECORDS = records.all_records()
@@ -35,6 +38,20 @@ def test_rule(record):
         records.check_gradients(record)
     if record.strategy is not None:
         records.check_generated_examples(record)
+
+
+@for_each([record for record in RECORDS if record.host_kernel])
+@pytest.mark.parametrize("device", ["CPU", None], ids=["on a CPU", "anywhere"])
+def test_rule_between_regions(record, device, monkeypatch):
+    monkeypatch.setattr("graphfix.engine.driver.live_device_type", lambda module: device)
+    record = dataclasses.replace(record, base="xla", replaces_kernel=False, _functions={})
+    records.check_values(record)
+    records.check_invalid_input_fails(record)
+    if record.gradients:
+        records.check_gradients(record)
+    records.check_generated_examples(record)
+    ours = record.functions(list(map(tf.constant, record.examples[0])))[1]
+    assert (record.host_kernel in ops_in(ours.get_concrete_function())) == bool(device)
 
 
 def planted(replacement):

@@ -38,6 +38,7 @@ class Record:
     replaces_kernel: bool = True
     base: str = "gpu@2.22"  # The profile that the rule is tried on.
     xla: bool = True  # Off only where the size of an output depends on the data.
+    host_kernel: str = ""  # The op that does its index work between XLA's regions, on a CPU.
     _functions: dict[Any, Any] = field(default_factory=dict)
 
     @property

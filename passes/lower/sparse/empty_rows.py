@@ -5,9 +5,14 @@ from __future__ import annotations
 import tensorflow as tf
 
 from graphfix.ext import Match, require, rule
+from graphfix.ext.building import tagging
+from graphfix.ext.targets import UNCOMPILED
 
 from ...common.filling import Filled, fill_empty_rows, fill_empty_rows_gradient
+from ...common.partitions import length_of
+from ...common.sorting import host_can_index, positions_of
 from .coordinates import checked_sparse, extent
+from .entries import take
 
 
 @rule("SparseFillEmptyRows")
@@ -19,7 +24,17 @@ def sparse_fill_empty_rows(
     if shape.shape[0] == 0:
         node.decline("a scalar has no rows")
     require(extent(shape) > 0, f"{node.op}: a scalar has no rows")
-    return fill_empty_rows(node.op, indices, values, shape[0], default)
+    if not host_can_index(indices):
+        return fill_empty_rows(node.op, indices, values, shape[0], default)
+    positions, end = positions_of(values), length_of(values)
+    with tagging(UNCOMPILED):
+        filled = Filled(
+            *tf.raw_ops.SparseFillEmptyRows(
+                indices=indices, values=positions, dense_shape=shape, default_value=end
+            )
+        )
+    choices = tf.concat([values, tf.ensure_shape(default, [])[None]], 0)
+    return filled._replace(values=take(choices, filled.values))
 
 
 @rule("SparseFillEmptyRowsGrad")

@@ -7,8 +7,13 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from graphfix.ext import require
+from graphfix.ext.building import tagging
+from graphfix.ext.targets import UNCOMPILED
+
 from ...common.partitions import count_ids, length_of
 from ...common.sorting import (
+    host_can_index,
     inverse_permutation,
     placed,
     positions_of,
@@ -40,6 +45,30 @@ def pair_up(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
 
     forms = [lambda: _merged(keys, first_count), sorted_once]
     return with_shortcut(keys, partial(_both_rise, keys, first_count), forms)
+
+
+def merged_on_host(
+    first: tf.Tensor, second: tf.Tensor, shape: tf.Tensor
+) -> tuple[tf.Tensor, Pairs]:
+    """The union of two lists of indices, and what `pair_up` gives for it."""
+    count, end = length_of(first), length_of(first) + length_of(second)
+    require(end < 2**31, "there are too many entries to merge")
+    # Entries count from 1, and each list has one half of an int64.
+    own, other = positions_of(first) + 1, (positions_of(second) + 1) * 2**32
+    with tagging(UNCOMPILED):
+        indices, both, _ = tf.raw_ops.SparseAdd(
+            a_indices=first,
+            a_values=own,
+            a_shape=shape,
+            b_indices=second,
+            b_values=other,
+            b_shape=shape,
+            thresh=tf.zeros([], tf.int64),
+        )
+    own = tf.bitwise.bitwise_and(both, 2**32 - 1) - 1
+    other = tf.bitwise.right_shift(both, 32) + (count - 1)
+    is_pair = (own >= 0) & (other >= count)
+    return indices, Pairs(tf.where(own >= 0, own, other), tf.where(is_pair, other, end))
 
 
 def are_in_order(keys: tf.Tensor, first_count: tf.Tensor) -> tf.Tensor:
@@ -114,6 +143,21 @@ def _sorted(keys: tf.Tensor, first_count: tf.Tensor) -> Pairs:
     paired = (wanted < count) & (tf.gather(run, other) == run)
     paired &= (partner < first_count) != in_first
     return Pairs(order, tf.where(paired, partner, count))
+
+
+def look_up_both(
+    op: str, first: tf.Tensor, second: tf.Tensor, indices: tf.Tensor
+) -> list[tf.Tensor]:
+    """`look_up` for two lists."""
+    if not host_can_index(indices):
+        return [look_up(op, wanted, indices) for wanted in (first, second)]
+    end = length_of(indices)
+    before_end = positions_of(indices) - end  # The kernel gives 0 for what it does not find.
+    with tagging(UNCOMPILED):
+        found = tf.raw_ops.SparseAddGrad(
+            backprop_val_grad=before_end, a_indices=first, b_indices=second, sum_indices=indices
+        )
+    return [own + end for own in found]
 
 
 def look_up(op: str, wanted: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:

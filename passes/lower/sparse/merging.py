@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -9,11 +10,11 @@ import tensorflow as tf
 from graphfix.ext import Match, check_values, require, rule
 
 from ...common.partitions import length_of, with_rank
-from ...common.sorting import true_positions
+from ...common.sorting import host_can_index, true_positions
 from ...common.widening import comparable, widened
 from .coordinates import check_within, checked_sparse, extent, sort_keys
 from .entries import take, take_or_zero
-from .matching import are_in_order, look_up, pair_up
+from .matching import are_in_order, look_up_both, merged_on_host, pair_up
 
 _ORDERED = "operands are in row-major order, as the op asks, or have the same indices"
 
@@ -62,8 +63,8 @@ def sparse_add_grad(node: Match, gradient: tf.Tensor, *indices: tf.Tensor) -> li
     require(extent(gradient) == extent(summed), f"{node.op}: gradient and sum differ in size")
     for own in operands:
         require(extent(own, 1) == extent(summed, 1), f"{node.op}: the indices differ in rank")
-    taken = [take_or_zero(gradient, look_up(node.op, own, summed)) for own in operands]
-    return [tf.cast(own, node.attr("T")) for own in taken]
+    found = look_up_both(node.op, operands[0], operands[1], summed)
+    return [tf.cast(take_or_zero(gradient, own), node.attr("T")) for own in found]
 
 
 def _union(op: str, operands: list[tf.Tensor]) -> _Union:
@@ -73,13 +74,17 @@ def _union(op: str, operands: list[tf.Tensor]) -> _Union:
     require(extent(a_shape) == extent(b_shape), f"{op}: the operands differ in rank")
     require(a_shape == b_shape, f"{op}: the operands differ in shape")
     indices, first_count = tf.concat([a_indices, b_indices], 0), length_of(a_indices)
-    keys = sort_keys(op, indices)
-    check_values(lambda: are_in_order(keys, first_count), f"{op}: {_ORDERED}")
-    pairs = pair_up(keys, first_count)
+    keys = cache(lambda: sort_keys(op, indices))
+    check_values(lambda: are_in_order(keys(), first_count), f"{op}: {_ORDERED}")
+    if host_can_index(indices):
+        merged, pairs = merged_on_host(a_indices, b_indices, a_shape)
+    else:
+        pairs = pair_up(keys(), first_count)
+        merged = tf.gather(indices, pairs.order)
     values = tf.concat([widened(a_values), widened(b_values)], 0)
     return _Union(
-        tf.gather(indices, pairs.order),
-        pairs.partner < length_of(keys),
+        merged,
+        pairs.partner < length_of(indices),
         take(values, pairs.order),
         take_or_zero(values, pairs.partner),
     )

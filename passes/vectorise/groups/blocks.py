@@ -15,8 +15,9 @@ from graphfix.ext import Node, Value
 from graphfix.ext.analysis import live_nodes, topological
 from graphfix.ext.building import current_target, tagging
 from graphfix.ext.sizes import constant_of, shape_of
+from graphfix.ext.targets import UNCOMPILED
 
-from ...common.compile_time import UNCOMPILED, have_static_shapes
+from ...common.compile_time import have_static_shapes
 from ...masked import sizes as masked
 from ...masked.costs import Costs
 from ...masked.rows import WIDEST

@@ -8,11 +8,12 @@ import tensorflow as tf
 
 from graphfix.ext import Declined, Node, Value
 from graphfix.ext.analysis import changes_state, effects_within, is_check, live_nodes, nodes_within
-from graphfix.ext.building import emit
+from graphfix.ext.building import current_target, emit, tagging
 from graphfix.ext.gradients import has_custom_gradient
 from graphfix.ext.ir import CALLS
 from graphfix.ext.ops import misstates_shapes
 from graphfix.ext.sizes import shape_of
+from graphfix.ext.targets import UNCOMPILED, Fallback
 
 from ..lifting.partition import Partition, Rows
 from ..lifting.pieces import in_pieces, run_steps
@@ -47,6 +48,7 @@ def run_singly(span: Span, rows: Rows, inputs: Sequence[Lifted]) -> list[Lifted]
 
 def copy_nodes(nodes: Sequence[Node], tensors: dict[Value, tf.Tensor]) -> None:
     """Adds the nodes' outputs for one row to `tensors`."""
+    target = current_target()
     for node in nodes:
         made = [tensors[value] for value in node.inputs]
         if has_custom_gradient(node):
@@ -58,8 +60,13 @@ def copy_nodes(nodes: Sequence[Node], tensors: dict[Value, tf.Tensor]) -> None:
             inner = dict(zip((arg.output for arg in function.args), made, strict=True))
             copy_nodes(live_nodes(function), inner)
             made = [inner[result.inputs[0]] for result in function.results]
+        elif node.op == "IdentityN":
+            made = tf.identity_n(made)
+        elif target.fallback is Fallback.AROUND_REGIONS and target.obstacle(node):
+            with tagging(UNCOMPILED):  # For one row, its own kernel beats a lowering.
+                made = emit(node, made)
         else:
-            made = tf.identity_n(made) if node.op == "IdentityN" else emit(node, made)
+            made = emit(node, made)
         for value, tensor in zip(node.outputs, made, strict=True):
             tensor.set_shape(shape_of(value))
             tensors[value] = tensor

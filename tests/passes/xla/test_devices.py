@@ -6,6 +6,7 @@ import tensorflow as tf
 import graphfix
 from tests.passes.xla.test_regions import X, found, pair, regions
 from tests.support.compare import assert_same, with_gradients
+from tests.support.graphs import ops_in
 
 
 def variable(value, device):
@@ -112,3 +113,20 @@ def test_a_gpu_has_a_shorter_list_of_kernels(gpu, device, outside):
     with tf.device(device):
         assert_same(optimized(X), stock(X))
     assert bool(found(optimized, "no-kernel")) == outside
+
+
+@pytest.mark.parametrize("device", [None, "CPU"])
+def test_only_a_cpu_keeps_an_op_of_a_loop_over_rows(gpu, device):
+    def resized(images):
+        return tf.tanh(tf.image.resize(images, [3, 3]))
+
+    with tf.device(device):
+        pixels = tf.RaggedTensor.from_row_lengths(tf.tile(X, [2, 1]), [2, 2, 3, 3])
+        images = tf.RaggedTensor.from_row_lengths(pixels, [2, 2])
+        stock, optimized = pair(
+            resized, [tf.RaggedTensorSpec([None, None, None, 3], ragged_rank=2)]
+        )
+        assert_same(optimized(images), stock(images))
+        kept = "RaggedTensorToTensor" in ops_in(optimized.get_concrete_function())
+    assert {"vectorise", "xla_regions"} <= optimized.report.fired
+    assert kept == (device == "CPU")

@@ -19,6 +19,7 @@ RECORDS = [
     Record(
         "sparse_fill_empty_rows",
         fill,
+        host_kernel="SparseFillEmptyRows",
         examples=[
             (*tensor, DEFAULT)
             for tensor in (

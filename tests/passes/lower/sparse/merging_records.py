@@ -63,6 +63,7 @@ RECORDS = [
     Record(
         "sparse_add",
         add,
+        host_kernel="SparseAdd",
         examples=[
             *((*pair, ZERO) for pair in PAIRS),
             (*LEFT, *RIGHT, np.float64(0.5)),
@@ -78,6 +79,7 @@ RECORDS = [
     Record(
         "sparse_extremum",
         extrema,
+        host_kernel="SparseAdd",
         examples=[*PAIRS, (*LEFT, *NOT_FINITE), (*NOT_FINITE, *LEFT)],
         invalid=MISMATCHED,
         invalid_values=[(*tensors.BEYOND_ITS_ROW, *LEFT)],
@@ -88,6 +90,7 @@ RECORDS = [
     Record(
         "sparse_add_grad",
         add_grad,
+        host_kernel="SparseAddGrad",
         examples=[
             (numbers(4), LEFT[0], RIGHT[0], tensors.longs([[0, 0], [0, 1], [1, 1], [2, 3]])),
             (numbers(0), LEFT[0], RIGHT[0], EMPTY[0]),
