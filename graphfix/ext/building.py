@@ -1,6 +1,6 @@
 """For TensorFlow code that is traced and put in a node's place."""
 
-from graphfix._tf_private import current_device, is_saving, is_traced_in_a_loop
+from graphfix._tf_private import current_device, is_traced_in_a_loop
 from graphfix.custom_ops import fused
 from graphfix.engine.checks import current_target
 from graphfix.engine.fragments import EMITTED, identity_of, trace_function

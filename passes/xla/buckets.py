@@ -16,12 +16,12 @@ from graphfix.ext.analysis import (
     reachable_graphs,
     topological,
 )
-from graphfix.ext.building import allocated_sizes, is_saving, tagging
+from graphfix.ext.building import allocated_sizes, tagging
 from graphfix.ext.gradients import GradientFlow
 from graphfix.ext.ir import CASES, CONDS
 from graphfix.ext.ops import Family, may_fail, ops_of
 from graphfix.ext.sizes import FOLDED_TYPES, FOLDS, shape_of, sizes_of
-from graphfix.ext.targets import UNCOMPILED
+from graphfix.ext.targets import UNCOMPILED, live_device_type
 
 from ..common.compile_time import (
     SPANS_DEVICES,
@@ -57,7 +57,7 @@ def _bucketing(context: Context, ragged: bool, in_loop: bool) -> _Bucketing:
     # The steps of a loop differ more than batches do, and compiled code remembers nothing.
     if in_loop or context.in_compiled_trace:
         return _Bucketing()
-    if not ragged and (is_saving() or context.module.producer is not None):
+    if not ragged and live_device_type(context.module) is None:
         return _Bucketing(_FINE_RATIO)  # Whoever loads it may still compile it into a caller.
     # Dense sizes seldom vary, and ragged ones seldom stay, except for one graph or one mesh.
     return _Bucketing(steady_after=_RAGGED_STEADY_AFTER if ragged else 1)
