@@ -7,7 +7,7 @@ itself, and the op slides over the result without one.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -15,6 +15,7 @@ import tensorflow as tf
 from graphfix.ext.building import emit
 from graphfix.ext.ops import for_ops
 
+from ...common.windows import Window, image_axes, windows_of
 from ..operands import PaddingRule, Site
 from ..padded import (
     Padded,
@@ -36,22 +37,13 @@ from .reshaping import bordered, reshaped
 class _Sliding:
     """A window that moves along one axis."""
 
-    def __init__(self, site: Site, axis: int, size: Dim, extent: int) -> None:
-        self.axis, self._size, self._extent = axis, size, extent
-        self._stride = stride = site.node.attr("strides")[axis]
-        padding = site.node.attr("padding")
-        self._has_border = padding != "VALID" and extent > 1
-        if padding == "SAME":
-            self.steps: Dim = (size + (stride - 1)) // stride
-            self._before: Dim = (extent - 1) // 2
-            if stride > 1 and extent > 2:
-                self._before = maximum((self.steps - 1) * stride + extent - size, 0) // 2
-            return
-        explicit = site.node.attr("explicit_paddings", [])[2 * axis : 2 * axis + 2]
-        self._before, after = explicit or (0, 0)
-        span = size + (self._before + after - extent + stride)
-        site.sizes.check(lambda a, b: a + b > 0, span, stride)
-        self.steps = maximum(span, 0) // stride
+    def __init__(self, site: Site, window: Window, size: Dim) -> None:
+        self.axis, self._size, self._extent = window.axis, size, window.extent
+        self._stride, self._has_border = window.stride, window.has_border
+        if window.border is not None:
+            site.sizes.check(lambda a, b: a + b > 0, window.span(size), window.stride)
+        self.steps: Dim = window.steps(size, maximum)
+        self._before: Dim = window.before(size, maximum)
 
     @property
     def length(self) -> Any:
@@ -78,9 +70,9 @@ class _Sliding:
         return picked(longer, tf.range(length) + self._extent - as_index(before), axis)
 
 
-def _slide(site: Site, op: Callable[..., tf.Tensor], x: Padded, extents: Sequence[int]) -> Padded:
-    """`op` on an image, with windows of the given height and width."""
-    node, axes = site.node, _image_axes(site)
+def _slide(site: Site, op: Callable[..., tf.Tensor], x: Padded, windows: list[Window]) -> Padded:
+    """`op` on an image."""
+    node, axes = site.node, image_axes(site.node)
     channels = 3 if axes == (1, 2) else 1
     if x.rank != 4 or not is_static([x.dims[channels]]):
         site.decline("the number of its channels varies")
@@ -96,7 +88,7 @@ def _slide(site: Site, op: Callable[..., tf.Tensor], x: Padded, extents: Sequenc
     if site.sizes.per_row and is_centred and "Pool" not in node.op:
         result = op(x.masked(), **attrs)  # The zeros of the padding are the border.
         return spread(result, replaced(x.dims, channels, result.shape[channels]))
-    slidings = [_Sliding(site, a, x.dims[a], e) for a, e in zip(axes, extents, strict=True)]
+    slidings = [_Sliding(site, own, x.dims[own.axis]) for own in windows]
 
     def slid(tensor: tf.Tensor) -> tf.Tensor:
         for sliding in slidings:
@@ -116,26 +108,21 @@ def _slide(site: Site, op: Callable[..., tf.Tensor], x: Padded, extents: Sequenc
     return spread(result, dims)
 
 
-def _image_axes(site: Site) -> tuple[int, int]:
-    return (1, 2) if site.node.attr("data_format") == "NHWC" else (2, 3)
-
-
-def _extents(site: Site, kernel: Padded) -> list[int]:
-    sizes, dilations = [d for d in kernel.dims if isinstance(d, int)], site.node.attr("dilations")
+def _kernel_windows(site: Site, kernel: Padded) -> list[Window]:
+    sizes = [dim for dim in kernel.dims if isinstance(dim, int)]
     if len(sizes) != 4:
         site.decline("the size of its kernel varies")
-    return [(sizes[i] - 1) * dilations[axis] + 1 for i, axis in enumerate(_image_axes(site))]
+    return windows_of(site.node, sizes)
 
 
 def _convolve(site: Site, image: Padded, kernel: Padded) -> Padded:
     depthwise, dilations = site.node.op.startswith("Depthwise"), site.node.attr("dilations")
     raw = tf.raw_ops.DepthwiseConv2dNative if depthwise else tf.raw_ops.Conv2D
-    extents = _extents(site, kernel)
 
     def op(tensor: tf.Tensor, **attrs: Any) -> tf.Tensor:
         return raw(input=tensor, filter=kernel.tensor, dilations=dilations, **attrs)
 
-    return _slide(site, op, image, extents)
+    return _slide(site, op, image, _kernel_windows(site, kernel))
 
 
 def _pool(site: Site, image: Padded) -> Padded:
@@ -148,17 +135,15 @@ def _pool(site: Site, image: Padded) -> Padded:
             return tf.raw_ops.MaxPool(input=tensor, ksize=sizes, **attrs)
         return tf.raw_ops.AvgPool(value=tensor, ksize=sizes, **attrs)
 
-    return _slide(site, op, image, [sizes[axis] for axis in _image_axes(site)])
+    return _slide(site, op, image, windows_of(site.node))
 
 
 def _input_gradient(site: Site) -> Padded:
     """Also the transposed convolution."""
-    dims, kernel, spots, axes = site.shape(0), site.data(1), site.data(2), _image_axes(site)
+    dims, kernel, spots, axes = site.shape(0), site.data(1), site.data(2), image_axes(site.node)
     if len(dims) != 4 or spots.rank != 4 or not is_static([dims[3 if axes == (1, 2) else 1]]):
         site.decline("the number of its channels varies")
-    slidings = [
-        _Sliding(site, a, dims[a], e) for a, e in zip(axes, _extents(site, kernel), strict=True)
-    ]
+    slidings = [_Sliding(site, own, dims[own.axis]) for own in _kernel_windows(site, kernel)]
     wanted, lengths = [dims[0], *spots.dims[1:]], list(map(bucket, dims))
     for sliding in slidings:
         wanted[sliding.axis], lengths[sliding.axis] = sliding.steps, sliding.length

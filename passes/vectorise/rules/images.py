@@ -15,6 +15,7 @@ from ..lifting.partition import Partition, narrow, wide
 from ..lifting.values import Dense, Flat, Same, rank_of, shape_of_row
 from .pointwise import broadcast, like
 from .reductions import reduce
+from .windows import SLIDING, along_row
 
 _ON_EACH_IMAGE = """AvgPool AvgPool3D Conv2D Conv3D DepthToSpace DepthwiseConv2dNative
     ExtractImagePatches MaxPool MaxPool3D ResizeArea ResizeBicubic ResizeBilinear
@@ -33,8 +34,11 @@ def _on_joined(call: Call, batches: Sequence[Dense], op: Callable[..., list[tf.T
 def _on_each_image(call: Call) -> Result:
     if call.attr("ksize", [1])[0] != 1 or call.attr("strides", [1])[0] != 1:
         raise Declined("its window spans several images")
+    image = call.value(0)
+    if call.op in SLIDING and isinstance(image, Flat) and image.axis:
+        return along_row(call, image)
     settings = [call.same(index) for index in range(1, len(call.inputs))]
-    return _on_joined(call, [call.value(0)], lambda images: call.emit(images, *settings))
+    return _on_joined(call, [image], lambda images: call.emit(images, *settings))
 
 
 def _transposed_convolution(call: Call) -> Result:

@@ -18,6 +18,7 @@ from tests.support.loops import LENGTHS, WIDTH, assert_vectorised, mapped, ragge
 
 W = np.random.default_rng(1).normal(size=(WIDTH, 4))
 CUBE = np.random.default_rng(2).normal(size=(WIDTH, 2, 2))
+KERNEL = np.random.default_rng(3).normal(size=(4, WIDTH, 2))
 with tf.device("/CPU:0"):
     TABLE = tf.lookup.StaticHashTable(
         tf.lookup.KeyValueTensorInitializer(np.int64([0, 2]), np.int64([7, 9])), -1
@@ -78,7 +79,32 @@ def on_images(x, *_):
     ]
 
 
+def windows(x, padding, *strides):
+    pair, rows = tf.stack([x, tf.sin(x)]), x[None, None]
+    return [
+        made
+        for stride in strides
+        for made in (
+            tf.nn.conv1d(x[None], KERNEL, stride, padding)[0],
+            tf.nn.conv1d(pair, KERNEL[:2], stride, padding)[1],
+            tf.nn.depthwise_conv2d(rows, KERNEL[None], [1, stride, stride, 1], padding)[0, 0],
+            *(pool(pair, 3, stride, padding)[1] for pool in (tf.nn.avg_pool1d, tf.nn.max_pool1d)),
+        )
+    ]
+
+
 BODIES = {
+    "windows": lambda x, ids, v: windows(x, "SAME", 1, 2, 3),
+    "windows that may not fit": lambda x, ids, v: windows(
+        tf.concat([x, W.T[:2]], 0), "VALID", 1, 2
+    ),
+    "windows with a border of their own": lambda x, ids, v: (
+        tf.nn.conv1d(tf.pad(x, [[3, 0], [0, 0]])[None], KERNEL, 1, "VALID")[0] + x[:, :2],
+        tf.nn.conv2d(x[None, ..., None], KERNEL[:, :, None], 2, [[0, 0], [4, 1], [0, 0], [0, 0]])[
+            0
+        ],
+        tf.nn.conv2d(tf.stop_gradient(x[None, None]), KERNEL[None], 1, "SAME", dilations=2)[0, 0],
+    ),
     "pointwise": lambda x, ids, v: (
         tf.tanh(x) * W[:, 0] + v - real(ids)[:, None],
         tf.where(x > 0, x, v),
