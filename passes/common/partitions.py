@@ -7,6 +7,7 @@ import tensorflow as tf
 from graphfix.ext.building import current_target, tagged
 
 SORTED = "_graphfix_sorted"  # On an op whose result is in order, and nowhere negative.
+DISTINCT = "_graphfix_distinct"  # On one whose ids hardly repeat. No result may depend on it.
 
 
 def length_of(tensor: tf.Tensor, dtype: tf.DType = tf.int64) -> tf.Tensor:

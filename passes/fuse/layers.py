@@ -20,6 +20,7 @@ from graphfix.ext.building import emit
 from graphfix.ext.ops import Family, facts, may_fail
 
 from ..common.gradients import dense_gradient
+from ..common.partitions import DISTINCT
 from .editing import Editor
 from .sums import LEAST_WIDTH, is_large, segment_sum_of
 from .views import FLOATS, Gathered, is_open
@@ -197,7 +198,7 @@ def _only_summed(editor: Editor, value: Value) -> bool:
 
 
 def _are_distinct(ids: Value) -> bool:
-    return ids.node.op == "Unique" and ids.index == 0
+    return ids.node.has_attr(DISTINCT) or (ids.node.op == "Unique" and ids.index == 0)
 
 
 def _are_positions(editor: Editor, ids: Value, table: Value) -> bool:

@@ -28,6 +28,7 @@ from ..lifting.partition import Partition, Policy, Rows, Size, wide
 from ..lifting.pieces import run_steps
 from ..lifting.recurrence import needed_for
 from ..lifting.values import Dense, Lifted, Same, Sizes, as_sizes, materialised, move_axis
+from .channels import move_channels_first
 from .layout import Layout, Shape, as_axis, piece_of
 from .masks import drop_needless_masks
 from .padding import PaddedSpan
@@ -50,6 +51,7 @@ def run_in_blocks(
     padded = PaddedSpan(span, inputs)
     function = padded.function
     drop_needless_masks(function)
+    is_relaid = current_target().is_host and move_channels_first(function)
     results = [result.inputs[0] for result in function.results]
     count = len(results) - len(padded.sizes)
     results, true_sizes = results[:count], results[count:]
@@ -73,7 +75,8 @@ def run_in_blocks(
     nodes = needed_for(
         results, [n for n in live_nodes(function) if not _is_early_check(n, values)], done
     )
-    may_unmask = not (has_open_sizes or current_target().compiles)
+    # The span's own nodes would lose more by their layout than they gain without masks.
+    may_unmask = not (has_open_sizes or is_relaid or current_target().compiles)
     work = _work(padded, sizes, rows, nodes)
     with tagging(UNCOMPILED):
         slices = plan(work, rows.count, budget, may_unmask)

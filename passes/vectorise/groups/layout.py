@@ -9,9 +9,10 @@ from functools import cached_property
 import tensorflow as tf
 
 from graphfix.ext import Declined
+from graphfix.ext.building import tagged
 
 from ...common.gradients import take
-from ...common.partitions import count_ids
+from ...common.partitions import DISTINCT, count_ids
 from ...common.sorting import inverse_permutation, position_dtype
 from ..lifting.forms import TWO_RAGGED_AXES, per_row
 from ..lifting.partition import Partition, Rows, Size, narrow, product
@@ -78,7 +79,7 @@ class Layout:
 
     @cached_property
     def _places(self) -> tf.Tensor:
-        return inverse_permutation(self._order)
+        return tagged(inverse_permutation(self._order), DISTINCT)
 
     def _widened(self, partition: Partition) -> tuple[tf.Tensor, Partition]:
         """The width of each slice, and the padded lengths of the rows in their order."""
@@ -109,7 +110,8 @@ class Layout:
         if partition not in self._sources:
             places = padded.counting_from(tf.gather(partition.starts, self._order))
             ends = padded.spread(tf.gather(partition.splits[1:], self._order))
-            self._sources[partition] = tf.where(places < ends, places, partition.splits[-1])
+            sources = tf.where(places < ends, places, partition.splits[-1])
+            self._sources[partition] = tagged(sources, DISTINCT)
         # The padding reads one more value, whose gradient is dropped.
         longer = tf.concat([tensor, tf.zeros([1, *dims_of(tensor)[1:]], tensor.dtype)], axis=0)
         piece = in_pieces(take(longer, self._sources[partition]), widths * self._counts)
@@ -130,7 +132,7 @@ class Layout:
         partition = as_axis(self._rows, shape.sizes[shape.axis])
         axes = tuple(own.canonical for own in shape.unjoined or [partition])
         places = self._rows.once((self, *axes), lambda: self._true_places(axes, partition))
-        return Flat(take(tensor, places), partition, shape.axis)
+        return Flat(take(tensor, tagged(places, DISTINCT)), partition, shape.axis)
 
     def _true_places(self, axes: Sequence[Partition], joined: Partition) -> tf.Tensor:
         """Where each flat value lies in the joined pieces, which were padded along `axes`."""

@@ -18,7 +18,7 @@ from ..lifting.forms import TWO_RAGGED_AXES, flat, spread, together
 from ..lifting.partition import Partition, Rows, is_one, known_equal, wide
 from ..lifting.values import Dense, Flat, PerRow, Same, position_of, rank_of, shape_of_row
 
-_NARROW = 16
+NARROW = 16  # A CPU is slow to broadcast along a last axis of up to this size.
 
 
 def like(value: Dense, tensor: tf.Tensor) -> Dense:
@@ -51,7 +51,7 @@ def _one_stretched(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     axes = list(zip_longest(*(t.shape.as_list()[::-1] for t in tensors), fillvalue=1))
     # From the last axis on, the operand that is stretched along it.
     stretched = [pair.index(1) for pair in axes if pair.count(1) == 1]
-    if len(set(stretched)) < 2 or None in axes[0] or not 1 < max(axes[0]) <= _NARROW:
+    if len(set(stretched)) < 2 or None in axes[0] or not 1 < max(axes[0]) <= NARROW:
         return tensors
     shape = tf.broadcast_dynamic_shape(*map(tf.shape, tensors))
     return [tf.broadcast_to(t, shape) if i == stretched[0] else t for i, t in enumerate(tensors)]

@@ -12,6 +12,7 @@ import tensorflow as tf
 import tf_keras
 
 import graphfix
+from graphfix.ext.sizes import shape_of
 from tests.support.compare import assert_same, stock_and_optimized, with_gradients
 from tests.support.graphs import nodes_in, ops_on_host
 from tests.support.loops import LENGTHS, WIDTH, assert_batched, mapped, ragged, ragged_spec
@@ -47,6 +48,17 @@ def attend(x, y):
 def causal(x):
     visible = tf.linalg.band_part(tf.ones([n(x), n(x)], tf.float64), -1, 0)
     return tf.nn.softmax(scores(x, x) - 1e9 * (1 - visible)) @ x
+
+
+def channels_of_pairs(gaps, x):
+    sides = tf.where(gaps > 0.05, gaps * W[0], 1 + tf.sin(gaps) / 2)
+    return (
+        tf.reduce_sum(sides[..., 0] * sides[..., 2] + tf.reduce_prod(sides[..., 1:], -1), 1),
+        tf.reduce_sum(sides / tf.reduce_sum(sides, -1, keepdims=True) * x[:, None], 0),
+        tf.reduce_sum(tf.square(sides), [1, -1]),
+        tf.reduce_sum(tf.reduce_max(sides, 1, keepdims=True) - sides[..., ::-1], [0, 1]),
+        tf.reduce_sum(tf.cast(tf.argmax(sides, -1), x.dtype), 1),
+    )
 
 
 def forces(x):
@@ -114,6 +126,7 @@ BODIES = {
         tf.reduce_sum(tf.maximum(x[:, None], y), 1),
         tf.reduce_sum(tf.range(n(x))[:, None] % (ids + 1) + tf.range(n(y))[:, None, None] // n(y)),
     ),
+    "pairs with few channels": lambda x, y, ids: channels_of_pairs(x[:, None] - y, x),
     "extremes": lambda x, y, ids: tf.reduce_max(scores(x, y), 1),
     "best match": lambda x, y, ids: tf.gather(y, tf.argmax(-squares(x, y), 1)),
     "neighbours": lambda x, y, ids: tf.gather(x, tf.math.top_k(-squares(x, x), 2).indices),
@@ -134,11 +147,11 @@ BODIES = {
         tf.function(attend)(x, y),
     )[1],
     "convolution": lambda x, y, ids: [
-        tf.nn.conv1d(tf.sin(x)[None], KERNEL, stride, "SAME")[0] for stride in (1, 2, 3)
+        tf.nn.conv1d((scores(x, x) @ x)[None], KERNEL, stride, "SAME")[0] for stride in (1, 2, 3)
     ],
     "pooling": lambda x, y, ids: [
-        pool(tf.concat([x, W], 0)[None], 3, 2, padding)[0]
-        for pool in (tf.nn.avg_pool1d, tf.nn.max_pool1d)
+        pool(tf.concat([x, W], 0)[None, :, :, None], [3, 2], 2, padding)[0]
+        for pool in (tf.nn.avg_pool2d, tf.nn.max_pool2d)
         for padding in ("SAME", "VALID")
     ],
     "transposed convolution": lambda x, y, ids: [
@@ -245,6 +258,16 @@ def test_the_state_of_a_loop_over_pairs_may_grow_by_a_broadcast():
     stock, ours = stock_and_optimized(lambda x: mapped(body, [x]), SIGNATURE[:1], target="cpu")
     assert_same(ours(ragged([3, 1, 2], WIDTH)), stock(ragged([3, 1, 2], WIDTH)))
     assert [f for f in ours.report.findings if f.code == "row-loop" and f.action == "left"]
+
+
+def test_a_cpu_works_on_pairs_with_their_channels_first():
+    ours = assert_batched(
+        lambda x, y, _: mapped(lambda x, y: tf.reduce_sum(squares(x, y), 1), [x, y]),
+        SIGNATURE,
+        batches(),
+    )
+    squared = [node for node in nodes_in(ours.get_concrete_function()) if node.op == "Square"]
+    assert [shape_of(node.output).as_list() for node in squared] == [[None, WIDTH, None, None]]
 
 
 def test_second_derivatives():
