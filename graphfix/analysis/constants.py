@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from graphfix.analysis.folding import FOLDS, MAX_ELEMENTS, elements, fold, measure
+from graphfix.analysis.folding import FOLDED_TYPES, FOLDS, MAX_ELEMENTS, elements, fold, measure
 from graphfix.analysis.shapes import shape_of
 from graphfix.ir.graph import ARG, Value
 
@@ -59,12 +59,12 @@ def _evaluate(value: Value, limit: int, depth: int, seen: dict[Value, Any]) -> A
         is_known = shape.rank is not None if node.op == "Rank" else shape.is_fully_defined()
         return measure(node, shape.as_list()) if is_known else None
     # Floats are not folded, so that no rounding differs from the kernel's.
-    if node.op not in FOLDS or not depth or value.dtype not in (tf.int32, tf.int64):
+    if node.op not in FOLDS or not depth or value.dtype not in FOLDED_TYPES:
         return None
     inputs = []
     for operand in node.inputs:
         array = _fold(operand, limit, depth - 1, seen)
-        if array is None or array.dtype.kind != "i":
+        if array is None or array.dtype.kind not in "bi":
             return None
         inputs.append(elements(array))
     outputs = fold(node, inputs)

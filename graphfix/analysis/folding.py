@@ -178,6 +178,13 @@ def _fill(_: Node, shape: Any, item: Any) -> Any:
     return np.broadcast_to(item.reshape([]), shape.tolist())
 
 
+def _split(node: Node, x: Any, sizes: Any, axis: Any) -> Any:
+    ends = np.cumsum(_ints(sizes, least=0))
+    if ends[-1] != x.shape[_int(axis)]:
+        raise ValueError("the sizes do not add up")
+    return tuple(np.split(x, ends[:-1], _int(axis)))
+
+
 def _unpack(node: Node, array: Any) -> Any:
     moved = np.moveaxis(array, node.attr("axis"), 0)
     _require(len(moved) == node.attr("num"))
@@ -204,6 +211,7 @@ FOLDS: dict[str, Callable[..., Any]] = {
     "Reshape": lambda _, x, shape: x.reshape(_ints(shape, least=-1)),
     "SelectV2": lambda _, condition, x, y: np.where(_ints(condition), x, y),
     "Slice": _slice,
+    "SplitV": _split,
     "Squeeze": lambda node, x: x.squeeze(tuple(node.attr("squeeze_dims")) or None),
     "StridedSlice": _strided_slice,
     "Transpose": lambda _, x, order: x.transpose(_ints(order)),

@@ -32,8 +32,8 @@ from graphfix.targets.target import Fallback, Obstacle, Target
 
 _Result = TypeVar("_Result")
 
-# From this mean length of its rows on, a call may be given another form than one with shorter rows.
-LONG_ROW = 2048
+# From each of these mean lengths of its rows on, a call may be given another form than below it.
+LONG_ROWS = (512, 1536)
 _COSTS = (Severity.MEMORY, Severity.SLOW)
 
 # Entered around each attempt, and may decline it. `verify` bisects the rewrites with it.

@@ -167,7 +167,8 @@ class Tracer:
         def stacked() -> tf.Tensor:
             with self._sizes.arithmetic():
                 trues = [true_size(dim) for dim in elements.flat]
-                return tf.cast(tf.stack(trues) if elements.ndim else trues[0], dtype)
+                joined = tf.cast(tf.stack(trues) if elements.ndim else trues[0], dtype)
+                return tf.reshape(joined, elements.shape) if elements.ndim > 1 else joined
 
         if is_static(list(elements.flat)):
             return self._static_operand(elements, dtype)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from graphfix.ext import Declined, Node, Value, require
 from graphfix.ext.analysis import live_nodes, topological
 from graphfix.ext.ops import facts
-from graphfix.ext.sizes import LONG_ROW, constant_of, variable_spec
+from graphfix.ext.sizes import constant_of, variable_spec
 
 from ..common.gradients import dense_gradient, is_differentiable, tie
 from ..common.partitions import with_rank
@@ -21,6 +21,7 @@ from .interpreter import run_nodes
 from .lifting.guards import blank, guarded
 from .lifting.partition import Policy, Rows
 from .lifting.values import Encoded, Lifted, Same, Sizes, materialised
+from .long_rows import long_row
 from .recognise import MapLoop, through_identities
 from .totals import is_summed_product, sum_over_rows
 
@@ -167,7 +168,8 @@ class FlatMap:
             raise Declined("it does not walk over the rows of any tensor")
         if self._loop.totals and not rows.reads_ragged_rows:
             raise Declined("it adds up dense parts one at a time, which keeps its memory low")
-        if self._row_length >= LONG_ROW and rows.reads_ragged_rows and rows.indexes_values:
+        is_long = self._row_length >= long_row(self._loop.node.callee("body"))
+        if is_long and rows.reads_ragged_rows and rows.indexes_values:
             raise Declined(
                 f"the batch that it was traced for has {self._row_length:.0f} values in a row, "
                 "and on a CPU a loop over rows that long is faster"

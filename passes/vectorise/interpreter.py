@@ -39,13 +39,14 @@ from .rules import (
     reshaping,
     scans,
     segments,
+    sets,
     sizes,
     slicing,
 )
 
 _FAMILIES = (
     *(contractions, control, creation, encoding, images, indexing, joining, layers, lists, loops),
-    *(ordering, pointwise, reductions, reshaping, scans, segments, slicing),
+    *(ordering, pointwise, reductions, reshaping, scans, segments, sets, slicing),
 )
 RULES: dict[str, LiftingRule] = joined(*(family.RULES for family in _FAMILIES))
 

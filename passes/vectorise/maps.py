@@ -11,6 +11,7 @@ from graphfix.ext.targets import Fallback
 from ..checks.dropped import dropped_in
 from .advice import way_out
 from .custom_gradients import drop_unusable_gradients
+from .decompositions import decompose
 from .flatten import FlatMap
 from .groups.detours import Detours
 from .idle import NeedsGuard
@@ -73,6 +74,7 @@ def _vectorise(context: Context, node: Node) -> None:
 def _simplify(context: Context, node: Node, singly: bool, reason: str) -> None:
     """Declines if another try would meet the same body as the first."""
     edited = flatten_pairs(context, node.callee("body"))
+    edited |= decompose(context, reachable_graphs([node.callee("body")]))
     edited |= singly or context.lower(reachable_graphs(called_graphs(node)))
     edited |= drop_unusable_gradients(context, reachable_graphs(called_graphs(node)))
     if not edited:

@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 from tools.fuzz.comparison import StockFails, compare
+from tools.fuzz.library import for_total
 from tools.fuzz.programs import Setup
 
 
@@ -145,3 +146,12 @@ def test_pairs_that_are_only_compared_send_no_gradient_back(target):
         return tf.map_fn(body, r, fn_output_signature=r.dtype)
 
     assert "vectorise" in compare(program, Setup(target, tapes=("inside",), batches=((2, 5, 3),)))
+
+
+def test_a_loop_of_no_steps_checks_no_size_in_a_region_with_effects():
+    def program(d, p, w):
+        p = for_total(lambda x: x * d[0], d, p) * w[1]
+        w.assign_sub(w / 9)
+        return p
+
+    assert "xla_regions" in compare(program, Setup("xla", batches=((), (2, 1))))

@@ -215,6 +215,10 @@ d = tf.scatter_nd(tf.stack([j % 2, j // 20], 1) * tf.size(j, tf.int64), tf.sin(t
 p = p + tf.reduce_sum(tf.sin(tf.boolean_mask(d[:, None] - d[None], tf.range(tf.shape(d)[0])[:, None] > tf.range(tf.shape(d)[0]))), 0)
 d = tf.nn.conv1d(tf.concat([d, w], 0)[None], tf.stack([w, -w, w * w])[: {1|2|3}] / 3, {1|2|3}, "{SAME|VALID}")[0]
 d = tf.nn.avg_pool1d(tf.concat([w, d], 0)[None], {2|3}, {1|2}, "{SAME|VALID}")[0]
+d = tf.nn.convolution(tf.concat([d, w], 0)[None], tf.stack([w, -w, w * w])[: {2|3}] / 3, 1, "SAME", dilations={2|3})[0]
+d = tf.cast(tf.image.resize(tf.concat([d, w], 0)[:, None], [{2|7}, 1], "nearest")[:, 0], w.dtype)
+d = tf.concat(tf.dynamic_partition(d, tf.range(tf.shape(d)[0]) % {2|3}, 3)[::-1], 0)
+j = tf.sets.{union|intersection|difference}(j[None], j[None] // 2).values
 d = tf.math.{cumulative_logsumexp|cumprod}(tf.sin(d) / 4 + 1)
 d = tf.scan(lambda h, x: tf.sin(h * x + p), d, p{|, reverse=True})
 p = tf.{foldl|foldr}(lambda h, x: tf.sin(tf.linalg.matvec(w, h) + x), tf.concat([d, w], 0){|, p})

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
+from bisect import bisect
 from typing import Any
 
 import tensorflow as tf
 
 from graphfix import _tf_private
-from graphfix.engine.context import LONG_ROW
+from graphfix.engine.context import LONG_ROWS
 from graphfix.errors import Declined
 from graphfix.frontends.tracing.switching import (
     TRACING_FAILURES,
@@ -32,23 +33,20 @@ def mean_row_length(arguments: Any) -> float:
 class RowSwitch:
     def __init__(self, first: Traced) -> None:
         self._first = first
-        self._other: Traced | None = None  # `first` itself, if the length makes no difference.
+        # By how many of LONG_ROWS a call reaches. Where that makes no difference, they are one.
+        self._forms = {bisect(LONG_ROWS, first.row_length): first}
         self._lock = threading.RLock()
 
     def __call__(self, function: Retraceable, inputs: list[Any]) -> Any:
-        if self._other is self._first:
-            return self._first.run(inputs)
         # An eager tape fails on a loop over ragged rows, as it does in stock TensorFlow.
         is_taped = _tf_private.is_recording()
         length = 0.0 if is_taped else mean_row_length(_tf_private.current_call.get()[1])
-        if (length >= LONG_ROW) == (self._first.row_length >= LONG_ROW):
-            return self._first.run(inputs)
-        if self._other is None and is_taped:  # An open tape would change how loops are traced.
-            return self._first.run(inputs)
-        if self._other is None:
+        band = bisect(LONG_ROWS, length)
+        if band not in self._forms and not is_taped:  # An open tape changes how loops are traced.
             with self._lock:
-                self._other = self._other or self._trace_other(function, length)
-        return self._other.run(inputs)
+                if band not in self._forms:
+                    self._forms[band] = self._trace_other(function, length)
+        return self._forms.get(band, self._first).run(inputs)
 
     def _trace_other(self, function: Retraceable, length: float) -> Traced:
         first = self._first
@@ -58,12 +56,17 @@ class RowSwitch:
             other = function.retrace(first, None, length)
         except (Declined, *TRACING_FAILURES) as error:
             first.report.notes.append(f"long and short rows share one form, because {error}")
+            self._forms = dict.fromkeys(range(len(LONG_ROWS) + 1), first)
             return first
-        if other.kinds != first.kinds or fingerprint(other.module) == fingerprint(first.module):
+        if other.kinds != first.kinds:
             return first
-        kind = (
-            f"{LONG_ROW:,} values or more" if length >= LONG_ROW else f"under {LONG_ROW:,} values"
-        )
-        how = "keep a loop" if length >= LONG_ROW else "run a vectorised form"
+        for known in self._forms.values():
+            if fingerprint(other.module) == fingerprint(known.module):
+                return known
+        band = bisect(LONG_ROWS, length)
+        if length > first.row_length:
+            kind, how = f"{LONG_ROWS[band - 1]:,} values or more", "keep a loop"
+        else:
+            kind, how = f"under {LONG_ROWS[band]:,} values", "run a vectorised form"
         first.report.notes.append(f"eager calls whose rows have {kind} on average {how}")
         return other

@@ -7,12 +7,15 @@ step, and are worked out before the region.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import tensorflow as tf
 
-from graphfix.ext import Node
+from graphfix.ext import Node, Value, source_of
+from graphfix.ext.building import emit
 from graphfix.ext.gradients import is_gradient
-from graphfix.ext.ir import LOOPS
+from graphfix.ext.ir import ARG, LOOPS
+from graphfix.ext.ops import Family, facts, may_fail
 
 from ...common.compile_time import SPANS_DEVICES, is_invariant
 from ..operands import Operand, Run, Site
@@ -46,10 +49,35 @@ def loop(site: Site, run: Run) -> list[Operand]:
 
     # A loop of no steps has no sizes to check.
     is_pure = not any(inner.stateful for inner in node.callee("cond").nodes)
-    starts = goes_on(*(x.tensor for x in first)) if is_pure and site.sizes.can_check_late else None
+    if is_pure and site.sizes.can_check_late:
+        starts = goes_on(*(x.tensor for x in first))
+    else:
+        with site.sizes.arithmetic():
+            starts = _may_hold(site, node.callee("cond").results[0].inputs[0])
     with site.sizes.only_if(starts), site.in_order():
         outputs = tf.while_loop(goes_on, step, [x.tensor for x in first])
     return operands(tf.nest.flatten(outputs), last)
+
+
+def _may_hold(site: Site, condition: Value) -> tf.Tensor | None:
+    """The parts of the condition that the host can test before the first step, such as `i < n`."""
+    node = source_of(condition).node
+    if node.op == "LogicalAnd":
+        parts = [part for value in node.inputs if (part := _may_hold(site, value)) is not None]
+        return reduce(tf.logical_and, parts) if parts else None
+    holds = _at_first(site, condition) if condition.dtype == tf.bool else None
+    return holds if holds is not None and holds.shape.rank == 0 else None
+
+
+def _at_first(site: Site, value: Value) -> tf.Tensor | None:
+    node = value.node
+    if node.op == ARG:
+        return site.operands[node.graph.args.index(node)].host
+    is_pointwise = facts(node.op).family in (Family.ELEMENTWISE, Family.BROADCASTING)
+    if node.op != "Const" and (not is_pointwise or may_fail(node)):
+        return None
+    inputs = [_at_first(site, own) for own in node.inputs]
+    return None if any(tensor is None for tensor in inputs) else emit(node, inputs)[value.index]
 
 
 def _kept(site: Site, first: Padded, result: Operand | None) -> Padded:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import tensorflow as tf
 
 from graphfix.ext import Declined, Value
+from graphfix.ext.building import current_target
 from graphfix.ext.ops import Family, for_ops, ops_of
 
+from ...common.gradients import take
 from ..lifting.call import Call, LiftingRule, Result
 from ..lifting.forms import filled, spread
 from ..lifting.partition import Partition, Rows, Size, is_one, known_equal, wide
@@ -39,7 +41,7 @@ def broadcast_to(call: Call, value: Dense, shape: list[Size]) -> Dense:
         value = expanded(value, 0)
     source = value
     if isinstance(value, Flat) and not known_equal(value.partition, shape[value.axis]):
-        raise Declined("it may stretch a row of length 1")
+        source = value = _stretched_to(call, value, shape[value.axis])
     if partition is not None and not isinstance(value, Flat):
         own_axis = axis - len(shape) + rank_of(value)
         if own_axis >= 0 and not is_one(shape_of_row(value)[own_axis]):
@@ -52,6 +54,17 @@ def broadcast_to(call: Call, value: Dense, shape: list[Size]) -> Dense:
     result = _shaped(made, shape, partition, axis)
     call.rows.once(("broadcast from", result), lambda: (source, shape))
     return result
+
+
+def _stretched_to(call: Call, value: Flat, length: Size) -> Flat:
+    if not isinstance(length, Partition):
+        raise Declined("it may stretch a row of length 1")
+    old, new, message = value.partition, length.as_axis(call.op), f"{call.op}: a row does not fit"
+    if current_target().compiles:  # As a pointwise op does there.
+        return Flat(value.tensor, new.require_equal(old, message), value.axis)
+    call.rows.require(tf.equal(old.lengths, new.lengths) | tf.equal(old.lengths, 1), message)
+    steps = new.spread(tf.cast(tf.not_equal(old.lengths, 1), tf.int64))
+    return Flat(take(value.tensor, new.spread(old.starts) + steps * new.positions), new, value.axis)
 
 
 def broadcast_from(rows: Rows, value: Dense) -> tuple[Dense, list[Size]] | None:

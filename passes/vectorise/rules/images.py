@@ -1,4 +1,4 @@
-"""Ops on a batch of images, or of sorted lines. The rows' batches are joined into one."""
+"""Ops on a batch of images, logits or sorted lines. The rows' batches are joined into one."""
 
 from __future__ import annotations
 
@@ -62,6 +62,12 @@ def _transform(call: Call) -> Result:
     return _on_joined(call, [images, transforms], lambda *pair: call.emit(*pair, *settings))
 
 
+def _sample(call: Call) -> Result:
+    if call.attr("seed") or call.attr("seed2"):
+        raise Declined("a seeded random op has to keep its values")
+    return _on_joined(call, [call.value(0)], lambda logits: call.emit(logits, call.same(1)))
+
+
 def _contrast(call: Call) -> Result:
     images, factor = call.values
     rank = rank_of(images)
@@ -79,4 +85,5 @@ RULES: dict[str, LiftingRule] = {
     **for_ops("Conv2DBackpropInput DepthwiseConv2dNativeBackpropInput", _transposed_convolution),
     **for_ops("LowerBound UpperBound", lambda call: _on_joined(call, call.values, call.emit)),
     "AdjustContrastv2": _contrast,
+    "Multinomial": _sample,
 }

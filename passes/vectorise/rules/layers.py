@@ -116,6 +116,14 @@ def _on_matrices(call: Call) -> Result:
     return [like(operands[0], t) for t in tensors[: 1 if misstates_shapes(call.node) else None]]
 
 
+def _on_vectors(call: Call) -> Result:
+    """An op along the last axis, with any axes before it."""
+    value = call.value(0)
+    if not rank_of(value) or (isinstance(value, Flat) and value.axis == rank_of(value) - 1):
+        raise Declined("its vectors differ in length by row")
+    return like(value, call.emit(value.tensor, *map(call.same, range(1, len(call.inputs))))[0])
+
+
 def _diagonal_matrix(call: Call) -> Result:
     diagonal = call.value(0)
     if isinstance(diagonal, Flat) and diagonal.axis == rank_of(diagonal) - 1:
@@ -129,5 +137,6 @@ RULES: dict[str, LiftingRule] = {
     **for_ops("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits", _cross_entropy),
     **for_ops("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", _batch_norm),
     **for_ops(" ".join(_MATRIX_OPS), _on_matrices),
+    **for_ops("FFT IFFT IRFFT NthElement RFFT", _on_vectors),
     "MatrixDiagV3": _diagonal_matrix,
 }

@@ -149,6 +149,21 @@ def _overwrite(call: Call) -> Result:
     return stacked_if_uniform(start.with_tensor(updated))
 
 
+def _stitch(call: Call) -> Result:
+    count, rows = call.attr("N"), call.rows
+    if any(rank_of(value) != 1 for value in call.values[:count]):
+        raise Declined("its indices are not vectors")
+    parts = [flat(rows, value) for value in call.values]
+    lasts = []
+    for indices, data in zip(parts[:count], parts[count:], strict=True):
+        indices.partition.require_equal(data.partition, f"{call.op}: the lengths differ")
+        rows.require(indices.tensor >= 0, f"{call.op}: an index is negative")
+        lasts.append(tf.cast(reduce("Max", indices, [0]).tensor, tf.int64))
+    joined = Partition(rows, tf.maximum(tf.reduce_max(lasts, 0), -1) + 1, minimum=0)
+    targets = [tf.cast(flat_indices(indices, joined), tf.int32) for indices in parts[:count]]
+    return Flat(call.emit(*targets, *(data.tensor for data in parts[count:]))[0], joined)
+
+
 def _checked_indices(indices: Flat, partition: Partition) -> tf.Tensor:
     """As `flat_indices`. Where all rows have one size, two reductions are the cheaper guard."""
     if partition.uniform is None:
@@ -235,5 +250,6 @@ RULES: dict[str, LiftingRule] = {
     **for_ops("Bincount DenseBincount", _bincount),
     **for_ops("ScatterNd TensorScatterAdd", _scatter_nd),
     **for_ops("TensorScatterMax TensorScatterMin TensorScatterUpdate", _overwrite),
+    "DynamicStitch": _stitch,
     "SparseTensorDenseMatMul": _sparse_matmul,
 }

@@ -190,7 +190,7 @@ _FOLLOWERS: dict[str, Callable[[Call], Result | None]] = {
     "ShapeN": _shape,
     "Size": _size,
     "Rank": _rank,
-    **for_ops("ConcatV2 ExpandDims GatherV2 Pack Reshape Slice StridedSlice Unpack", _moved),
+    **for_ops("ConcatV2 ExpandDims GatherV2 Pack Reshape Slice SplitV StridedSlice Unpack", _moved),
     "BroadcastArgs": _broadcast_shape,
     "BroadcastGradientArgs": _broadcast_axes,
     "DynamicStitch": _stitched,

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from graphfix.passes.vectorise.decompositions import DECOMPOSITIONS
 from graphfix.passes.vectorise.interpreter import RULES as LIFTED
 from graphfix.passes.vectorise.rules import encoding, lists, loops
 
 from graphfix.ops.table import RECORDS
+from tests.support.compare import stock_and_optimized
 from tests.support.graphs import ops_in, ops_on_host
 from tests.support.loops import LENGTHS, WIDTH, assert_vectorised, mapped, ragged, ragged_spec
 
@@ -93,7 +95,65 @@ def windows(x, padding, *strides):
     ]
 
 
+def sets(ids, v):
+    own, other = (ids * n(ids) % 7)[None], tf.cast(v * 3, tf.int32)[None]
+    made = [f(own, other) for f in (tf.sets.intersection, tf.sets.union, tf.sets.difference)]
+    made.append(tf.sets.difference(own[:, 1:], own + 1, aminusb=False))
+    return [
+        part
+        for one in made
+        for part in (one.indices, one.dense_shape, tf.sets.size(one), tf.sparse.to_dense(one)[0])
+    ]
+
+
+def resized(x, *_):
+    image = tf.stack([x, tf.sin(x)], -1)[None]
+    return [
+        resize(images=images, size=size, align_corners=corners, half_pixel_centers=centres)[0]
+        for resize in (tf.raw_ops.ResizeBilinear, tf.raw_ops.ResizeNearestNeighbor)
+        for images, size, corners, centres in [
+            (image, [7, 2], False, True),
+            (image, [3, 5], True, False),
+            (tf.transpose(image, [0, 2, 1, 3]), [1, 6], False, False),
+        ]
+    ]
+
+
+def by_parts(x, ids):
+    parts = tf.dynamic_partition(x, ids, 3)
+    places = tf.dynamic_partition(tf.range(n(x)), ids, 3)
+    changed = [tf.sin(parts[0]), parts[1] * 2, parts[2] - 1, -x[:1]]
+    return tf.dynamic_stitch([*places, tf.range(n(x[:1]))], changed)
+
+
 BODIES = {
+    "sets": lambda x, ids, v: sets(ids, v),
+    "list difference": lambda x, ids, v: tuple(tf.raw_ops.ListDiff(x=ids, y=ids[:2] - 1)),
+    "partitions": lambda x, ids, v: tf.dynamic_partition(x, ids, 3),
+    "a partition that may not exist": lambda x, ids, v: tf.dynamic_partition(
+        x, ids * (n(x) // 6), 2
+    ),
+    "permutations": lambda x, ids, v: (
+        tf.math.invert_permutation(tf.argsort(ids, stable=True)),
+        tf.reverse_sequence(x[None], [n(x) * 2 // 3], 1)[0],
+    ),
+    "what may be no permutation": lambda x, ids, v: tf.math.invert_permutation(
+        tf.range(n(x)) % 5 - n(x) // 60
+    ),
+    "stitching": lambda x, ids, v: by_parts(x, ids),
+    "dilation": lambda x, ids, v: [
+        tf.nn.convolution(tf.stack([x, -x])[:count], KERNEL[:3], 1, "SAME", dilations=rate)[-1]
+        for count, rate in ((1, 2), (2, 3))
+    ],
+    "frames": lambda x, ids, v: tf.signal.frame(x, 3, 2, axis=0),
+    "spectra": lambda x, ids, v: (
+        tf.signal.irfft(tf.signal.rfft(x, [4]) * 2j),
+        tf.math.real(tf.signal.ifft(tf.signal.fft(tf.complex(x, x * x)) * 1j)),
+    ),
+    "nth element": lambda x, ids, v: tf.raw_ops.NthElement(input=x, n=1),
+    "spacing": lambda x, ids, v: tf.linspace(v[0], v[1], n(x)) * x[:, 0],
+    "a broadcast that may not fit": lambda x, ids, v: tf.broadcast_to(x[:5], [n(x), WIDTH]),
+    "a broadcast of a row of one": lambda x, ids, v: tf.broadcast_to(x[:1], [n(x), WIDTH]),
     "windows": lambda x, ids, v: windows(x, "SAME", 1, 2, 3),
     "windows that may not fit": lambda x, ids, v: windows(
         tf.concat([x, W.T[:2]], 0), "VALID", 1, 2
@@ -378,6 +438,8 @@ BODIES = {
 
 ON_HOST = {  # A GPU has no kernel for these in float64, or TensorFlow's gradient asks for the host.
     "table": {"Cast", "LookupTableFindV2"},
+    "sets": {"Cast", "GatherV2", "Pack", "SparseToSparseSetOperation", "Transpose"},
+    "nth element": {"NthElement"},
     "product": {"GatherV2", "Prod"},
     "cross-entropy": {"LogicalOr", "SparseSoftmaxCrossEntropyWithLogits"},
 }
@@ -402,6 +464,32 @@ def test_body(name):
     assert_vectorised(lambda *batch: mapped(BODIES[name], batch), SIGNATURE, batches())
 
 
+@pytest.mark.parametrize("target", ["cpu", "xla"])
+def test_resizing(target):
+    inputs = [[tf.cast(x, tf.float32)] for x, _, _ in batches()][: 2 if target == "xla" else None]
+    signature = [ragged_spec(WIDTH, dtype=tf.float32)]
+    assert_vectorised(lambda x: mapped(resized, [x]), signature, inputs, target=target)
+
+
+def draws(x, *_):
+    return tf.random.categorical(x[None, :, 0], 500)[0], tf.random.categorical(x, 500)
+
+
+def test_draws_keep_their_distribution():
+    logits = np.array([[0, 1, -np.inf], [2, 0, 1], [np.nan, 0, 0], [1, 1, 3], [-1, 0, 1]])
+    rows = tf.RaggedTensor.from_row_lengths(np.tile(logits, [40, 1]), [3, 2] * 40)
+    stock, ours = stock_and_optimized(lambda x: mapped(draws, [x]), SIGNATURE[:1], target="cpu")
+
+    def shares(along, across):
+        drawn = along.numpy().reshape(40, 2, -1), across.values.numpy().reshape(40, 5, -1)
+        return np.concatenate([np.eye(3)[own].mean((0, 2)) for own in drawn])
+
+    got, want = shares(*ours(rows)), shares(*stock(rows))
+    np.testing.assert_allclose(got, want, atol=0.03)  # Six standard deviations.
+    assert ((got == 0) == (want == 0)).all()
+    assert [f.action for f in ours.report.findings if f.code == "row-loop"] == ["rewritten"]
+
+
 def test_images():
     inputs = [[tf.cast(x, tf.float32)] for x, _, _ in batches()][:1]
     assert_vectorised(
@@ -411,11 +499,12 @@ def test_images():
 
 def test_each_lifted_op_is_in_a_body_or_has_a_record():
     specs = [tf.TensorSpec(spec.shape[1:], spec.dtype) for spec in SIGNATURE]
-    traces = (tf.function(body, specs, autograph=False) for body in (*BODIES.values(), on_images))
+    bodies = *BODIES.values(), on_images, draws, resized
+    traces = (tf.function(body, specs, autograph=False) for body in bodies)
     tried = {op for trace in traces for op in ops_in(trace.get_concrete_function())}
     # These move rows in and out of a loop, so the tests of whole maps and of inner loops have them.
     movers = {*encoding.RULES, *lists.RULES, *loops.RULES}
-    assert not LIFTED.keys() - tried - RECORDS.keys() - movers
+    assert not {*LIFTED, *DECOMPOSITIONS} - tried - RECORDS.keys() - movers
 
 
 @pytest.mark.parametrize("name", BODIES)

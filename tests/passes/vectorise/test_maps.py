@@ -421,3 +421,18 @@ def test_a_loop_over_very_long_rows_stays_on_a_cpu_unless_it_is_pointwise(functi
     long_rows = ragged([5000, 4000], WIDTH)
     assert_same([ours(long_rows), ours(X)], [stock(long_rows), stock(X)])
     assert has_loop(ours) == stays == ("4500 values in a row" in str(ours.report))
+
+
+@pytest.mark.parametrize(
+    ("body", "length", "stays"),
+    [
+        (lambda row: tf.reduce_max(row, 0), 600, False),
+        (lambda row: tf.nn.avg_pool1d(row[None], 3, 1, "SAME")[0], 600, True),
+        (lambda row: tf.foldl(lambda total, x: tf.sin(total + x), row), 2000, False),
+    ],
+)
+def test_the_body_decides_which_rows_are_long(body, length, stays):
+    stock, ours = stock_and_optimized(lambda x: mapped(body, [x]), ROWS, target="cpu")
+    rows = ragged([length] * 2, WIDTH)
+    assert_same(ours(rows), stock(rows))
+    assert ("vectorise" not in ours.report.fired) == stays

@@ -1,0 +1,205 @@
+"""Ops of a body that have no form for all rows, written for one row in ops that have one.
+
+The result is lifted or padded like the rest of the body, so none of this knows of rows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from graphfix.ext import Context, Declined, Graph, Node, Value, replace, require, source_of
+from graphfix.ext.analysis import live_nodes
+from graphfix.ext.sizes import constant_of, shape_of
+
+from ..common.gradients import dense_gradient, take
+from ..common.partitions import count_ids
+from ..common.sorting import true_positions
+from ..common.widening import HALVES
+
+_MOST_PARTS = 32  # Each takes a pass over the values.
+
+
+def decompose(context: Context, functions: Sequence[Graph]) -> bool:
+    """Returns whether it changed anything."""
+    edited = False
+    for node in (node for function in functions for node in live_nodes(function)):
+        if node.op in DECOMPOSITIONS and node.alive and not node.has_attr("_gradient_op_type"):
+            with context.attempt(node) as attempt:
+                if any(shape_of(value).rank is None for value in node.inputs):
+                    raise Declined("the rank of its input is not known")
+                built = context.build(partial(DECOMPOSITIONS[node.op], node), node.inputs, node)
+                replace(node, built.outputs, built.effects)
+            edited |= attempt.failure is None
+    return edited
+
+
+def _decline_if(is_unfit: object) -> None:
+    if is_unfit:
+        raise Declined("it is not of the kind that can be decomposed")
+
+
+def _known(value: Value) -> Any:
+    known = constant_of(value)
+    _decline_if(known is None)
+    return known
+
+
+def _partition(node: Node, data: tf.Tensor, parts: tf.Tensor) -> list[tf.Tensor]:
+    count = node.attr("num_partitions")
+    _decline_if(parts.shape.rank != 1 or count > _MOST_PARTS)
+    require(tf.equal(tf.shape(data)[0], tf.size(parts)), "DynamicPartition: the lengths differ")
+    require(tf.reduce_all((parts >= 0) & (parts < count)), "DynamicPartition: no such partition")
+    return [take(data, true_positions(tf.equal(parts, part))) for part in range(count)]
+
+
+def _inverse(node: Node, order: tf.Tensor) -> tf.Tensor:
+    _decline_if(order.shape.rank != 1 or constant_of(node.output) is not None)
+    count = tf.size(order)
+    require(tf.reduce_all(count_ids(order, count) > 0), "InvertPermutation: it is no permutation")
+    return tf.math.unsorted_segment_sum(tf.cast(tf.range(count), order.dtype), order, count)
+
+
+def _difference(node: Node, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
+    """`unique` numbers values as it meets them, so those of `y` get the lowest numbers."""
+    _decline_if(x.shape.rank != 1 or y.shape.rank != 1 or constant_of(node.outputs[0]) is not None)
+    numbers = tf.unique(tf.concat([y, x], 0), tf.int64).idx
+    places = true_positions(numbers[tf.size(y) :] > tf.reduce_max(numbers[: tf.size(y)]))
+    return [tf.stop_gradient(tf.gather(x, places)), tf.cast(places, node.attr("out_idx"))]
+
+
+def _reversed(node: Node, x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    axis = node.attr("seq_dim")
+    _decline_if(x.shape[node.attr("batch_dim")] != 1 or lengths.shape != [1])
+    size, length = tf.shape(x, tf.int64)[axis], tf.cast(lengths[0], tf.int64)
+    require((length >= 0) & (length <= size), "ReverseSequence: a length is out of range")
+    places = tf.range(size)
+    places = tf.where(places < length, length - 1 - places, places)
+    return tf.gather(dense_gradient(x), places, axis=axis)
+
+
+def _require_one_set(*parts: Value) -> None:
+    """Of the indices, values and shape of a sparse tensor: that a set operation made them."""
+    maker = source_of(parts[0]).node
+    _decline_if(maker.op != "DenseToDenseSetOperation" or [*map(source_of, parts)] != maker.outputs)
+    _decline_if(shape_of(maker.inputs[0])[:-1] != [1])
+
+
+def _set_size(node: Node, _: tf.Tensor, values: tf.Tensor, __: tf.Tensor) -> tf.Tensor:
+    _require_one_set(*node.inputs)
+    return tf.size(values)[None]
+
+
+def _dense_set(node: Node, *tensors: tf.Tensor) -> tf.Tensor:
+    indices, shape, values, _ = node.inputs
+    _require_one_set(indices, values, shape)
+    return tensors[2][None]
+
+
+def _resize(node: Node, images: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+    sizes, is_nearest = _known(node.inputs[1]).tolist(), node.op == "ResizeNearestNeighbor"
+    _decline_if(images.shape[1:3].is_fully_defined() or min(sizes) < 1 or images.shape.rank != 4)
+    # The kernels sum their gradients in other types than these ops would.
+    _decline_if(images.dtype in HALVES or (images.dtype == tf.float64 and not is_nearest))
+    require(tf.reduce_all(tf.shape(images)[1:3] > 0), f"{node.op}: the image is empty")
+    images, weights = dense_gradient(images), []
+    for axis, size in enumerate(sizes, 1):
+        last = tf.shape(images)[axis] - 1
+        at = _source_places(node, last + 1, size)
+        if is_nearest:
+            # The kernel rounds a half up, where tf.round would take the even neighbour.
+            low = tf.floor(at)
+            places = low + tf.cast(at - low >= 0.5, at.dtype) if node.attr("align_corners") else low
+        else:
+            at -= 0.5 if node.attr("half_pixel_centers") else 0
+            places = tf.concat([tf.floor(at), tf.math.ceil(at)], 0)
+            weights.append(at - tf.floor(at))
+        places = tf.minimum(tf.maximum(tf.cast(places, tf.int32), 0), last)
+        images = tf.gather(images, places, axis=axis)
+        images = images if is_nearest else tf.cast(images, tf.float32)
+    if is_nearest:
+        return images
+    left, right = tf.split(images, 2, axis=2)
+    top, bottom = tf.split(left + (right - left) * weights[1][:, None], 2, axis=1)
+    return top + (bottom - top) * weights[0][:, None, None]
+
+
+def _source_places(node: Node, old: tf.Tensor, new: int) -> tf.Tensor:
+    """In float32, as in the kernel. An optimiser may spoil the last bit of a float64 quotient."""
+    ends = int(node.attr("align_corners") and new > 1)
+    scale = tf.cast(tf.cast(old - ends, tf.float64) / (new - ends), tf.float32)
+    return (np.arange(new, dtype=np.float32) + node.attr("half_pixel_centers") / 2) * scale
+
+
+def _blocks(node: Node, x: tf.Tensor) -> list[int]:
+    blocks: list[int] = _known(node.inputs[1]).tolist()
+    others = [x.shape[0], *x.shape[len(blocks) + 1 :]]
+    _decline_if(not all(others) or min(blocks, default=0) < 1 or len(blocks) >= x.shape.rank)
+    return blocks
+
+
+def _space_to_batch(node: Node, x: tf.Tensor, _: tf.Tensor, paddings: tf.Tensor) -> tf.Tensor:
+    """A dilated convolution is this op, a plain convolution, and the next op."""
+    blocks = _blocks(node, x)
+    for axis, block in reversed(list(enumerate(blocks, 1))):
+        borders: list[Any] = [[0, 0]] * x.shape.rank
+        borders[axis] = [tf.cast(paddings[axis - 1, side], tf.int32) for side in (0, 1)]
+        x = tf.pad(x, borders)
+        dims = _dims(x)
+        x = tf.reshape(x, [*dims[:axis], dims[axis] // block, block, *dims[axis + 1 :]])
+        x = tf.transpose(x, [axis + 1, *range(axis + 1), *range(axis + 2, x.shape.rank)])
+        x = tf.reshape(x, [block * dims[0], *_dims(x)[2:]])
+    return x
+
+
+def _batch_to_space(node: Node, x: tf.Tensor, _: tf.Tensor, crops: tf.Tensor) -> tf.Tensor:
+    blocks = _blocks(node, x)
+    _decline_if(x.shape[0] % math.prod(blocks))
+    for axis, block in enumerate(blocks, 1):
+        dims = [x.shape[0] // block, *_dims(x)[1:]]
+        x = tf.reshape(x, [block, *dims])
+        x = tf.transpose(x, [*range(1, axis + 2), 0, *range(axis + 2, x.shape.rank)])
+        dims[axis] *= block
+        x = tf.reshape(x, dims)
+        before, after = (tf.cast(crops[axis - 1, side], tf.int32) for side in (0, 1))
+        end = dims[axis] - after
+        require((before >= 0) & (after >= 0) & (before <= end), "BatchToSpaceND: bad crops")
+        x = x[(*[slice(None)] * axis, slice(before, end))]
+    return x
+
+
+def _dims(x: tf.Tensor) -> list[Any]:
+    return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
+
+
+def _choice(node: Node, logits: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+    """Among a row's own values: the best of them, with Gumbel's noise. Only finite ones count."""
+    count = int(_known(node.inputs[1]))
+    _decline_if(node.attr("seed") or node.attr("seed2") or logits.shape.rank != 2 or count < 1)
+    _decline_if(not logits.shape[0] or logits.shape[1] is not None)
+    logits = tf.cast(tf.stop_gradient(logits), tf.float64)[:, None]
+    size, counts = tf.shape(logits)[2], tf.math.is_finite(logits)
+    draws = tf.random.uniform([logits.shape[0], count, size], 1e-300, dtype=tf.float64)
+    best = tf.argmax(tf.where(counts, logits - tf.math.log(-tf.math.log(draws)), -np.inf), 2)
+    best = tf.where(tf.reduce_any(counts, 2), best, tf.cast(size, tf.int64))
+    return tf.cast(best, node.output.dtype)
+
+
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "BatchToSpaceND": _batch_to_space,
+    "DynamicPartition": _partition,
+    "InvertPermutation": _inverse,
+    "ListDiff": _difference,
+    "Multinomial": _choice,
+    "ResizeBilinear": _resize,
+    "ResizeNearestNeighbor": _resize,
+    "ReverseSequence": _reversed,
+    "SetSize": _set_size,
+    "SpaceToBatchND": _space_to_batch,
+    "SparseToDense": _dense_set,
+}

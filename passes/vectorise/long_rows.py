@@ -1,0 +1,30 @@
+"""On a CPU, a loop works on each row while it is in the cache. On long rows that wins."""
+
+from __future__ import annotations
+
+import math
+
+from graphfix.ext import Graph, Node
+from graphfix.ext.analysis import live_nodes, reachable_graphs
+from graphfix.ext.gradients import is_float
+from graphfix.ext.ir import LOOPS
+from graphfix.ext.sizes import LONG_ROWS, shape_of
+
+from ..common.compile_time import is_invariant
+from .rules.windows import SLIDING
+
+
+def long_row(body: Graph) -> float:
+    """The mean length of the rows from which a map with this body keeps its loop."""
+    nodes = [node for function in reachable_graphs([body]) for node in live_nodes(function)]
+    if any(map(_is_recurrence, nodes)):
+        return math.inf
+    return LONG_ROWS[0] if any(node.op in SLIDING for node in nodes) else LONG_ROWS[1]
+
+
+def _is_recurrence(node: Node) -> bool:
+    """Its steps are small however long the row is, so all rows gain by taking them together."""
+    slots = range(len(node.inputs)) if node.op in LOOPS else ()
+    state = [node.outputs[slot] for slot in slots if not is_invariant(node, slot)]
+    floats = [shape_of(value) for value in state if is_float(value)]
+    return bool(floats) and all(shape.is_fully_defined() for shape in floats)
