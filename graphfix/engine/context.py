@@ -32,8 +32,6 @@ from graphfix.targets.target import Fallback, Obstacle, Target
 
 _Result = TypeVar("_Result")
 
-# From each of these mean lengths of its rows on, a call may be given another form than below it.
-LONG_ROWS = (512, 1536)
 _COSTS = (Severity.MEMORY, Severity.SLOW)
 
 # Entered around each attempt, and may decline it. `verify` bisects the rewrites with it.
@@ -82,6 +80,7 @@ class Context:
         self.tracing = tracing
         # The mean length of the ragged rows in the call that caused the trace, or 0 if unknown.
         self.row_length = 0.0
+        self.turning_lengths: set[float] = set()  # Those from which a pass would choose otherwise.
         self.in_compiled_trace = False  # Whether XLA compiles a caller that graphfix does not see.
         self.under_tape = False  # Whether a tape outside will differentiate this compiled function.
         # Applies the rules to these functions ahead of their turn, and says whether any fired.

@@ -37,6 +37,7 @@ class Driver:
         self.options = options
         self.target = resolve_target(options.target, jit_compile, options.deterministic)
         self.row_length = 0.0  # A hint for passes that weigh costs; see Context.
+        self.turning_lengths: set[float] = set()
         self.in_compiled_trace = self.under_tape = False  # See Context.
         self.debug_info: Any = None  # Of a SavedModel, which keeps it beside its graph.
         self.selection = select(options)
@@ -89,6 +90,7 @@ class Driver:
     def _start(self, module: Module, on_one_loop: bool = False) -> Context:
         context = Context(module, self.target, self.options, self.report, on_one_loop)
         context.row_length, context.mends = self.row_length, self._mends
+        context.turning_lengths = self.turning_lengths
         context.in_compiled_trace, context.under_tape = self.in_compiled_trace, self.under_tape
         context.lower = lambda graphs: Lowering(context, self.selection.rules).run_early(graphs)
         if self.debug_info is not None:

@@ -20,4 +20,3 @@ from graphfix.analysis.shapes import (
     variable_spec,
 )
 from graphfix.analysis.sizes import SymbolicSizes, sizes_of
-from graphfix.engine.context import LONG_ROWS

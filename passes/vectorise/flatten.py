@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from graphfix.ext import Declined, Node, Value, require
+from graphfix.ext import Context, Declined, Node, Value, require
 from graphfix.ext.analysis import live_nodes, topological
 from graphfix.ext.ops import facts
 from graphfix.ext.sizes import constant_of, variable_spec
@@ -21,7 +21,7 @@ from .interpreter import run_nodes
 from .lifting.guards import blank, guarded
 from .lifting.partition import Policy, Rows
 from .lifting.values import Encoded, Lifted, Same, Sizes, materialised
-from .long_rows import long_row
+from .long_rows import refuse_long_rows
 from .recognise import MapLoop, through_identities
 from .totals import is_summed_product, sum_over_rows
 
@@ -33,8 +33,8 @@ _Results = tuple[dict[int, list[tf.Tensor]], list[tf.Tensor]]  # Each list's par
 class FlatMap:
     """`inputs` are the values that `code` takes. It returns the loop's outputs at `slots`."""
 
-    def __init__(self, loop: MapLoop, row_length: float, policy: Policy) -> None:
-        self._row_length = row_length
+    def __init__(self, context: Context, loop: MapLoop, policy: Policy) -> None:
+        self._context = context
         self._loop, node = loop, loop.node
         self.policy = policy
         # A list that the body never reads still gets zeros for a gradient.
@@ -168,12 +168,8 @@ class FlatMap:
             raise Declined("it does not walk over the rows of any tensor")
         if self._loop.totals and not rows.reads_ragged_rows:
             raise Declined("it adds up dense parts one at a time, which keeps its memory low")
-        is_long = self._row_length >= long_row(self._loop.node.callee("body"))
-        if is_long and rows.reads_ragged_rows and rows.indexes_values:
-            raise Declined(
-                f"the batch that it was traced for has {self._row_length:.0f} values in a row, "
-                "and on a CPU a loop over rows that long is faster"
-            )
+        if rows.reads_ragged_rows and rows.indexes_values:
+            refuse_long_rows(self._context, self._loop.node.callee("body"))
 
     def _fit_to_list(
         self,

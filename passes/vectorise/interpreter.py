@@ -74,7 +74,7 @@ def run_nodes(nodes: Sequence[Node], rows: Rows, values: dict[Value, Lifted]) ->
                 waiting[node] = None
                 continue
             try:
-                _run_node(node, rows, values)
+                run_node(node, rows, values)
             except Blocked as blocked:
                 if rows.policy.detour is None:
                     raise
@@ -85,7 +85,7 @@ def run_nodes(nodes: Sequence[Node], rows: Rows, values: dict[Value, Lifted]) ->
         nodes = [node for node in waiting if node not in done]
 
 
-def _run_node(node: Node, rows: Rows, values: dict[Value, Lifted]) -> None:
+def run_node(node: Node, rows: Rows, values: dict[Value, Lifted]) -> None:
     try:
         call = Call(node, rows, [read(values, value) for value in node.inputs], run_nodes)
         with tf.device(node.device):

@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import math
 
-from graphfix.ext import Graph, Node
+from graphfix.ext import Context, Declined, Graph, Node
 from graphfix.ext.analysis import live_nodes, reachable_graphs
 from graphfix.ext.gradients import is_float
 from graphfix.ext.ir import LOOPS
-from graphfix.ext.sizes import LONG_ROWS, shape_of
+from graphfix.ext.sizes import shape_of
 
 from ..common.compile_time import is_invariant
 from .rules.windows import SLIDING
 
+_LONG, _LONG_FOR_WINDOWS = 1536, 512  # Windows copy each value several times.
 
-def long_row(body: Graph) -> float:
+
+def refuse_long_rows(context: Context, body: Graph) -> None:
+    """For a body that works on ragged rows, and not just pointwise."""
+    if context.target.is_host:
+        limit = _long_row(body)
+        context.turning_lengths.add(limit)
+        if context.row_length >= limit:
+            raise Declined(
+                f"the batch that it was traced for has {context.row_length:.0f} values in a row, "
+                "and on a CPU a loop over rows that long is faster"
+            )
+
+
+def _long_row(body: Graph) -> float:
     """The mean length of the rows from which a map with this body keeps its loop."""
     nodes = [node for function in reachable_graphs([body]) for node in live_nodes(function)]
     if any(map(_is_recurrence, nodes)):
         return math.inf
-    return LONG_ROWS[0] if any(node.op in SLIDING for node in nodes) else LONG_ROWS[1]
+    return _LONG_FOR_WINDOWS if any(node.op in SLIDING for node in nodes) else _LONG
 
 
 def _is_recurrence(node: Node) -> bool:

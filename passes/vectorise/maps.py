@@ -93,7 +93,7 @@ def _flatten(context: Context, node: Node, singly: bool = False) -> None:
     may_vary = _may_vary_in_size(context, node)
     policy = Policy(detour=detours if may_vary else None)
     policy.uses_host_ops = may_vary and context.target.is_host and not _is_nested(context, node)
-    flat = FlatMap(loop, context.row_length if context.target.is_host else 0, policy)
+    flat = FlatMap(context, loop, policy)
     if singly and context.target.compiles and not flat.has_variants:
         raise Declined("XLA may compile the loop whole, and no loop of varying pieces")
     built = _build(context, flat, node)

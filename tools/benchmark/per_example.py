@@ -1,4 +1,4 @@
-"""Maps whose bodies have no flat form: attention, a convolution and a recurrence."""
+"""Maps that people batch by padding: attention, a convolution and a recurrence."""
 
 from __future__ import annotations
 

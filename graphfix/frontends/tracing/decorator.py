@@ -94,7 +94,8 @@ class OptimizedFunction(_tf_private.InterceptedFunction):
         first = Traced(concrete, driver.report, _tf_private.copy_of(concrete), driver.row_length)
         _tf_private.become(concrete, rewritten)
         forms = candidates(self._graphfix_options, self.compiles) if self._graphfix_tunes else None
-        switch = RowSwitch(first) if _may_depend_on_rows(concrete, driver) else None
+        depends = _may_depend_on_rows(concrete, driver)
+        switch = RowSwitch(first, sorted(driver.turning_lengths)) if depends else None
         if forms is not None:
             _tf_private.divert(concrete, self, Turns(first, forms, switch))
         elif switch is not None:

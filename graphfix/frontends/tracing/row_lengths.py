@@ -9,7 +9,6 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf_private
-from graphfix.engine.context import LONG_ROWS
 from graphfix.errors import Declined
 from graphfix.frontends.tracing.switching import (
     TRACING_FAILURES,
@@ -31,17 +30,17 @@ def mean_row_length(arguments: Any) -> float:
 
 
 class RowSwitch:
-    def __init__(self, first: Traced) -> None:
-        self._first = first
-        # By how many of LONG_ROWS a call reaches. Where that makes no difference, they are one.
-        self._forms = {bisect(LONG_ROWS, first.row_length): first}
+    def __init__(self, first: Traced, turning_lengths: list[float]) -> None:
+        self._first, self._turns = first, turning_lengths
+        # By how many of those lengths a call reaches. Where that makes no difference, they are one.
+        self._forms = {bisect(self._turns, first.row_length): first}
         self._lock = threading.RLock()
 
     def __call__(self, function: Retraceable, inputs: list[Any]) -> Any:
         # An eager tape fails on a loop over ragged rows, as it does in stock TensorFlow.
         is_taped = _tf_private.is_recording()
         length = 0.0 if is_taped else mean_row_length(_tf_private.current_call.get()[1])
-        band = bisect(LONG_ROWS, length)
+        band = bisect(self._turns, length)
         if band not in self._forms and not is_taped:  # An open tape changes how loops are traced.
             with self._lock:
                 if band not in self._forms:
@@ -56,17 +55,17 @@ class RowSwitch:
             other = function.retrace(first, None, length)
         except (Declined, *TRACING_FAILURES) as error:
             first.report.notes.append(f"long and short rows share one form, because {error}")
-            self._forms = dict.fromkeys(range(len(LONG_ROWS) + 1), first)
+            self._forms = dict.fromkeys(range(len(self._turns) + 1), first)
             return first
         if other.kinds != first.kinds:
             return first
         for known in self._forms.values():
             if fingerprint(other.module) == fingerprint(known.module):
                 return known
-        band = bisect(LONG_ROWS, length)
+        band = bisect(self._turns, length)
         if length > first.row_length:
-            kind, how = f"{LONG_ROWS[band - 1]:,} values or more", "keep a loop"
+            kind, how = f"{self._turns[band - 1]:,} values or more", "keep a loop"
         else:
-            kind, how = f"under {LONG_ROWS[band]:,} values", "run a vectorised form"
+            kind, how = f"under {self._turns[band]:,} values", "run a vectorised form"
         first.report.notes.append(f"eager calls whose rows have {kind} on average {how}")
         return other

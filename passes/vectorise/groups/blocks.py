@@ -23,7 +23,7 @@ from ...masked.costs import Costs
 from ...masked.rows import WIDEST
 from ...masked.rules import is_product, windows
 from ..idle import NeedsGuard
-from ..interpreter import run_nodes
+from ..interpreter import run_node, run_nodes
 from ..lifting.partition import Partition, Policy, Rows, Size, wide
 from ..lifting.pieces import run_steps
 from ..lifting.recurrence import needed_for
@@ -159,7 +159,8 @@ def _before_the_loop(padded: PaddedSpan, sizes: list[Value], rows: Rows) -> dict
         if is_pure and (is_small or node in needed) and early >= {v.node for v in node.inputs}:
             early.add(node)
             nodes.append(node)
-    run_nodes(nodes, rows, values)
+    for node in nodes:  # With no detour, which would lead back here.
+        run_node(node, rows, values)
     return values
 
 

@@ -102,10 +102,8 @@ class _Mover:
     def twin(self, node: Node) -> Value:
         """The node's result, computed with the channels first."""
         first, shape = node.inputs[0], shape_of(node.output).as_list()
-        rank = len(shape) if _is_pairs(node.output) else shape_of(first).rank
         attrs, family = {}, facts(node.op).family
-        if family is Family.REDUCTION:
-            rank = shape_of(first).rank
+        rank = max(len(shape), shape_of(first).rank)
         inputs = [self._first(first, rank)]
         if node.op == "Shape":
             return self._picked(self._like(node, inputs, shape), [*range(1, rank), 0])
@@ -120,7 +118,7 @@ class _Mover:
             inputs += map(self._constant, cut)
             attrs = {"begin_mask": 0, "end_mask": 0, "Index": tf.int32}
         else:
-            axes = (np.ravel(constant_of(node.inputs[1])) + 1) % rank
+            axes = (np.asarray(constant_of(node.inputs[1])).ravel() + 1) % rank
             inputs.append(self._constant(axes))
             attrs = {"Tidx": tf.int32}
             if 0 in axes and not node.attr("keep_dims"):

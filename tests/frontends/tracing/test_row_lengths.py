@@ -81,3 +81,14 @@ def test_seeded_numbers_go_on():
     stock, ours = both(lambda batch: pooled(batch) + tf.random.uniform([], seed=1))
     for batch in (SHORT, LONG, SHORT):
         assert_same(ours(batch), stock(batch))
+
+
+def test_each_map_keeps_its_loop_from_a_length_of_its_own(ran):
+    def smoothed(row):
+        return tf.nn.avg_pool1d(row[None], 3, 1, "SAME")[0]
+
+    stock, ours = both(lambda batch: pooled(batch) + pooled(batch, smoothed))
+    for batch in (SHORT, rows.batch([600, 700]), LONG, SHORT):
+        assert_same(ours(batch), stock(batch))
+    counts = [sum(op.type in rows.LOOPS for op in f.graph.get_operations()) for f in ran]
+    assert counts == [0, 1, 2, 0]

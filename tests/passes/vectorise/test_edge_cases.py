@@ -235,3 +235,13 @@ def test_nested_dense_maps_of_open_sizes():
     batches = [[tf.constant(rng.normal(size=s)) for s in ((2, n, 4), 4)] for n in (3, 1)]
     signature = [tf.TensorSpec([None] * rank, tf.float64) for rank in (3, 1)]
     assert_vectorised(program, signature, batches)
+
+
+def test_an_op_on_small_rows_of_one_size_that_has_no_rule():
+    """It counts as work on sizes, which comes before the groups and cannot have its own."""
+
+    def missing(ids):
+        return mapped(lambda row: tuple(tf.raw_ops.ListDiff(x=row, y=row[:1] + 1)), [ids])
+
+    signature = [tf.TensorSpec([None, 3], tf.int32)]
+    assert_vectorised(missing, signature, [(tf.constant([[0, 1, 1], [2, 0, 1]]),)])
