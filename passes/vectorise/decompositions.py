@@ -1,6 +1,7 @@
 """Ops of a body that have no form for all rows, written for one row in ops that have one.
 
-The result is lifted or padded like the rest of the body, so none of this knows of rows.
+The result is lifted or padded like the rest of the body, so none of this knows of rows. Resizing
+is left out: as gathers it is slower than its own kernel in a loop, unless the result is tiny.
 """
 
 from __future__ import annotations
@@ -20,7 +21,6 @@ from graphfix.ext.sizes import constant_of, shape_of
 from ..common.gradients import dense_gradient, take
 from ..common.partitions import count_ids
 from ..common.sorting import true_positions
-from ..common.widening import HALVES
 
 _MOST_PARTS = 32  # Each takes a pass over the values.
 
@@ -75,7 +75,8 @@ def _difference(node: Node, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
 
 def _reversed(node: Node, x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
     axis = node.attr("seq_dim")
-    _decline_if(x.shape[node.attr("batch_dim")] != 1 or lengths.shape != [1])
+    batch_axis = node.attr("batch_dim")
+    _decline_if(x.shape[batch_axis] != 1 or lengths.shape != [1] or axis == batch_axis)
     size, length = tf.shape(x, tf.int64)[axis], tf.cast(lengths[0], tf.int64)
     require((length >= 0) & (length <= size), "ReverseSequence: a length is out of range")
     places = tf.range(size)
@@ -99,41 +100,6 @@ def _dense_set(node: Node, *tensors: tf.Tensor) -> tf.Tensor:
     indices, shape, values, _ = node.inputs
     _require_one_set(indices, values, shape)
     return tensors[2][None]
-
-
-def _resize(node: Node, images: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-    sizes, is_nearest = _known(node.inputs[1]).tolist(), node.op == "ResizeNearestNeighbor"
-    _decline_if(images.shape[1:3].is_fully_defined() or min(sizes) < 1 or images.shape.rank != 4)
-    # The kernels sum their gradients in other types than these ops would.
-    _decline_if(images.dtype in HALVES or (images.dtype == tf.float64 and not is_nearest))
-    require(tf.reduce_all(tf.shape(images)[1:3] > 0), f"{node.op}: the image is empty")
-    images, weights = dense_gradient(images), []
-    for axis, size in enumerate(sizes, 1):
-        last = tf.shape(images)[axis] - 1
-        at = _source_places(node, last + 1, size)
-        if is_nearest:
-            # The kernel rounds a half up, where tf.round would take the even neighbour.
-            low = tf.floor(at)
-            places = low + tf.cast(at - low >= 0.5, at.dtype) if node.attr("align_corners") else low
-        else:
-            at -= 0.5 if node.attr("half_pixel_centers") else 0
-            places = tf.concat([tf.floor(at), tf.math.ceil(at)], 0)
-            weights.append(at - tf.floor(at))
-        places = tf.minimum(tf.maximum(tf.cast(places, tf.int32), 0), last)
-        images = tf.gather(images, places, axis=axis)
-        images = images if is_nearest else tf.cast(images, tf.float32)
-    if is_nearest:
-        return images
-    left, right = tf.split(images, 2, axis=2)
-    top, bottom = tf.split(left + (right - left) * weights[1][:, None], 2, axis=1)
-    return top + (bottom - top) * weights[0][:, None, None]
-
-
-def _source_places(node: Node, old: tf.Tensor, new: int) -> tf.Tensor:
-    """In float32, as in the kernel. An optimiser may spoil the last bit of a float64 quotient."""
-    ends = int(node.attr("align_corners") and new > 1)
-    scale = tf.cast(tf.cast(old - ends, tf.float64) / (new - ends), tf.float32)
-    return (np.arange(new, dtype=np.float32) + node.attr("half_pixel_centers") / 2) * scale
 
 
 def _blocks(node: Node, x: tf.Tensor) -> list[int]:
@@ -196,8 +162,6 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "InvertPermutation": _inverse,
     "ListDiff": _difference,
     "Multinomial": _choice,
-    "ResizeBilinear": _resize,
-    "ResizeNearestNeighbor": _resize,
     "ReverseSequence": _reversed,
     "SetSize": _set_size,
     "SpaceToBatchND": _space_to_batch,

@@ -11,9 +11,13 @@ from graphfix.ext.ir import LOOPS
 from graphfix.ext.sizes import shape_of
 
 from ..common.compile_time import is_invariant
-from .rules.windows import SLIDING
 
-_LONG, _LONG_FOR_WINDOWS = 1536, 512  # Windows copy each value several times.
+_LONG = 1536
+# The flat forms of these copy or hash each value several times.
+_LONG_WITH = {
+    **dict.fromkeys(("Conv2D", "DenseToDenseSetOperation"), 512),
+    **dict.fromkeys("AvgPool DepthwiseConv2dNative MaxPool Unique UniqueWithCounts".split(), 256),
+}
 
 
 def refuse_long_rows(context: Context, body: Graph) -> None:
@@ -33,7 +37,7 @@ def _long_row(body: Graph) -> float:
     nodes = [node for function in reachable_graphs([body]) for node in live_nodes(function)]
     if any(map(_is_recurrence, nodes)):
         return math.inf
-    return _LONG_FOR_WINDOWS if any(node.op in SLIDING for node in nodes) else _LONG
+    return min((_LONG_WITH.get(node.op, _LONG) for node in nodes), default=_LONG)
 
 
 def _is_recurrence(node: Node) -> bool:

@@ -9,6 +9,7 @@ from graphfix.ext.ir import LOOPS
 from graphfix.ext.targets import Fallback
 
 from ..checks.dropped import dropped_in
+from ..lower.ragged.repeat import make_repeats_linear
 from .advice import way_out
 from .custom_gradients import drop_unusable_gradients
 from .decompositions import decompose
@@ -88,6 +89,7 @@ def _flatten(context: Context, node: Node, singly: bool = False) -> None:
         return
     for function in reachable_graphs(called_graphs(node)) if context.tracing else ():
         cancel_round_trips(context, function)
+    make_repeats_linear(context, node.callee("body"))
     budget = context.options.memory_budget * 2**20 / STEPS_AT_ONCE
     detours = Detours(budget, node.callee("body") if singly else None)
     may_vary = _may_vary_in_size(context, node)

@@ -10,6 +10,7 @@ from graphfix.ext import (
     Action,
     Context,
     Declined,
+    Graph,
     Node,
     Pass,
     Severity,
@@ -18,6 +19,7 @@ from graphfix.ext import (
     replace,
     source_of,
 )
+from graphfix.ext.analysis import live_nodes
 
 from ...common.gradients import take
 from ...common.partitions import expand_rows, length_of, row_ids
@@ -54,6 +56,15 @@ class LinearRepeat(Pass):
                     _COMPLAINT,
                     reasons=reasons,
                 )
+
+
+def make_repeats_linear(context: Context, graph: Graph) -> None:
+    """For a map's body, whose mask would need groups of rows. The map's finding covers this."""
+    for node in live_nodes(graph):
+        repeat = find_repeat(node) if node.op == "GatherV2" and node.alive else None
+        if repeat is not None and repeat.data.dtype != tf.variant:
+            with context.attempt(node):
+                _rewrite(context, repeat, _row_ids(context, repeat, {}))
 
 
 def _row_ids(context: Context, repeat: Repeat, shared: dict[Hashable, Value]) -> Value:

@@ -157,7 +157,6 @@ BODIES = {
     "dilation along two axes": lambda x, y, ids: tf.reduce_sum(
         tf.nn.atrous_conv2d(scores(x, y)[None, ..., None], KERNEL[:, :, None], 2, "SAME")[0], 1
     ),
-    "repeats": lambda x, y, ids: tf.repeat(x, ids, axis=0),
     "transposed convolution": lambda x, y, ids: [
         tf.nn.conv1d_transpose(tf.concat([x, W], 0)[None, :, :2], KERNEL, [1, size, 3], *how)[0]
         for size, *how in [(2 * n(x) + 5 + n(y) % 2, 2, "SAME"), (3 * n(x) + 10, 3, "VALID")]
@@ -330,20 +329,6 @@ def test_patches_of_a_shared_image():
     boxes = tf.constant([[0, 0, 9, 8], [2, 3, 3, 4], [-4, 1, 20, -2], [1, 1, 5, 4]])
     signature = [tf.TensorSpec([None, 4], tf.int32), tf.TensorSpec([None, None, WIDTH], tf.float64)]
     assert_batched(patches, signature, [(boxes, image), (boxes[:0], image)], [kernel])
-
-
-def test_patches_are_resized():
-    def patches(boxes, image):
-        def resized(box):
-            patch = image[box[0] : box[2], box[1] : box[3]]
-            return [tf.image.resize(patch, [3, 4], way) for way in ("bilinear", "nearest")]
-
-        return mapped(resized, [boxes])
-
-    image = tf.constant(np.random.default_rng(1).normal(size=(9, 8, WIDTH)), tf.float32)
-    boxes = tf.constant([[0, 0, 9, 8], [2, 3, 3, 4], [-4, 1, 20, -2], [1, 1, 5, 4], [2, 2, 2, 5]])
-    signature = [tf.TensorSpec([None, 4], tf.int32), tf.TensorSpec([None, None, WIDTH])]
-    assert_batched(patches, signature, [(boxes[:count], image) for count in (4, 5, 0)])
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf_keras"])

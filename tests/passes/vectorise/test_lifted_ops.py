@@ -106,19 +106,6 @@ def sets(ids, v):
     ]
 
 
-def resized(x, *_):
-    image = tf.stack([x, tf.sin(x)], -1)[None]
-    return [
-        resize(images=images, size=size, align_corners=corners, half_pixel_centers=centres)[0]
-        for resize in (tf.raw_ops.ResizeBilinear, tf.raw_ops.ResizeNearestNeighbor)
-        for images, size, corners, centres in [
-            (image, [7, 2], False, True),
-            (image, [3, 5], True, False),
-            (tf.transpose(image, [0, 2, 1, 3]), [1, 6], False, False),
-        ]
-    ]
-
-
 def by_parts(x, ids):
     parts = tf.dynamic_partition(x, ids, 3)
     places = tf.dynamic_partition(tf.range(n(x)), ids, 3)
@@ -140,6 +127,7 @@ BODIES = {
     "what may be no permutation": lambda x, ids, v: tf.math.invert_permutation(
         tf.range(n(x)) % 5 - n(x) // 60
     ),
+    "repeats": lambda x, ids, v: (tf.repeat(x, ids, axis=0), tf.repeat(v, [n(x), 0, 2])),
     "stitching": lambda x, ids, v: by_parts(x, ids),
     "dilation": lambda x, ids, v: [
         tf.nn.convolution(tf.stack([x, -x])[:count], KERNEL[:3], 1, "SAME", dilations=rate)[-1]
@@ -464,13 +452,6 @@ def test_body(name):
     assert_vectorised(lambda *batch: mapped(BODIES[name], batch), SIGNATURE, batches())
 
 
-@pytest.mark.parametrize("target", ["cpu", "xla"])
-def test_resizing(target):
-    inputs = [[tf.cast(x, tf.float32)] for x, _, _ in batches()][: 2 if target == "xla" else None]
-    signature = [ragged_spec(WIDTH, dtype=tf.float32)]
-    assert_vectorised(lambda x: mapped(resized, [x]), signature, inputs, target=target)
-
-
 def draws(x, *_):
     return tf.random.categorical(x[None, :, 0], 500)[0], tf.random.categorical(x, 500)
 
@@ -499,7 +480,7 @@ def test_images():
 
 def test_each_lifted_op_is_in_a_body_or_has_a_record():
     specs = [tf.TensorSpec(spec.shape[1:], spec.dtype) for spec in SIGNATURE]
-    bodies = *BODIES.values(), on_images, draws, resized
+    bodies = *BODIES.values(), on_images, draws
     traces = (tf.function(body, specs, autograph=False) for body in bodies)
     tried = {op for trace in traces for op in ops_in(trace.get_concrete_function())}
     # These move rows in and out of a loop, so the tests of whole maps and of inner loops have them.
