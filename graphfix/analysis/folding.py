@@ -180,8 +180,7 @@ def _fill(_: Node, shape: Any, item: Any) -> Any:
 
 def _split(node: Node, x: Any, sizes: Any, axis: Any) -> Any:
     ends = np.cumsum(_ints(sizes, least=0))
-    if ends[-1] != x.shape[_int(axis)]:
-        raise ValueError("the sizes do not add up")
+    _require(ends[-1] == x.shape[_int(axis)])
     return tuple(np.split(x, ends[:-1], _int(axis)))
 
 

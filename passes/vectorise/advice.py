@@ -6,6 +6,7 @@ from graphfix.ext import Declined, Node
 from graphfix.ext.gradients import has_custom_gradient
 from graphfix.ext.ir import LOOPS
 
+from ..common.seeds import is_seeded
 from .interpreter import Blocked
 from .recognise import Differentiated
 
@@ -23,7 +24,7 @@ def _for_op(node: Node) -> str:
         return "pass the custom gradient all that it reads as arguments, or use tf.stop_gradient"
     if node.op in LOOPS:
         return "give the inner loop a state of one shape, and read no TensorArray that it writes"
-    if node.op.startswith("Stateless") or node.attr("seed", 0) or node.attr("seed2", 0):
+    if node.op.startswith("Stateless") or is_seeded(node):
         return "draw the random numbers before the map, and pass them in with the rows"
     if node.op.startswith(("Assign", "ResourceScatter")):
         return "return each row's update from the body, and apply their sum after the map"

@@ -20,7 +20,9 @@ from graphfix.ext.sizes import constant_of, shape_of
 
 from ..common.gradients import dense_gradient, take
 from ..common.partitions import count_ids
+from ..common.seeds import is_seeded
 from ..common.sorting import true_positions
+from .lifting.values import dims_of
 
 _MOST_PARTS = 32  # Each takes a pass over the values.
 
@@ -116,10 +118,10 @@ def _space_to_batch(node: Node, x: tf.Tensor, _: tf.Tensor, paddings: tf.Tensor)
         borders: list[Any] = [[0, 0]] * x.shape.rank
         borders[axis] = [tf.cast(paddings[axis - 1, side], tf.int32) for side in (0, 1)]
         x = tf.pad(x, borders)
-        dims = _dims(x)
+        dims = dims_of(x)
         x = tf.reshape(x, [*dims[:axis], dims[axis] // block, block, *dims[axis + 1 :]])
         x = tf.transpose(x, [axis + 1, *range(axis + 1), *range(axis + 2, x.shape.rank)])
-        x = tf.reshape(x, [block * dims[0], *_dims(x)[2:]])
+        x = tf.reshape(x, [block * dims[0], *dims_of(x)[2:]])
     return x
 
 
@@ -127,7 +129,7 @@ def _batch_to_space(node: Node, x: tf.Tensor, _: tf.Tensor, crops: tf.Tensor) ->
     blocks = _blocks(node, x)
     _decline_if(x.shape[0] % math.prod(blocks))
     for axis, block in enumerate(blocks, 1):
-        dims = [x.shape[0] // block, *_dims(x)[1:]]
+        dims = [x.shape[0] // block, *dims_of(x)[1:]]
         x = tf.reshape(x, [block, *dims])
         x = tf.transpose(x, [*range(1, axis + 2), 0, *range(axis + 2, x.shape.rank)])
         dims[axis] *= block
@@ -139,14 +141,10 @@ def _batch_to_space(node: Node, x: tf.Tensor, _: tf.Tensor, crops: tf.Tensor) ->
     return x
 
 
-def _dims(x: tf.Tensor) -> list[Any]:
-    return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
-
-
 def _choice(node: Node, logits: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
     """Among a row's own values: the best of them, with Gumbel's noise. Only finite ones count."""
     count = int(_known(node.inputs[1]))
-    _decline_if(node.attr("seed") or node.attr("seed2") or logits.shape.rank != 2 or count < 1)
+    _decline_if(is_seeded(node) or logits.shape.rank != 2 or count < 1)
     _decline_if(not logits.shape[0] or logits.shape[1] is not None)
     logits = tf.cast(tf.stop_gradient(logits), tf.float64)[:, None]
     size, counts = tf.shape(logits)[2], tf.math.is_finite(logits)

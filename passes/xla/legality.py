@@ -24,6 +24,7 @@ from ..common.compile_time import (
     is_small,
     sources_of,
 )
+from ..common.seeds import is_seeded
 from .collectives import is_collective
 from .float_sizes import may_differ_in_length
 from .outline import is_region
@@ -61,7 +62,7 @@ def _is_message(node: Node) -> bool:
 def _is_seeded(node: Node) -> bool:
     if node.op.startswith(("Rng", "Stateful", "Stateless")) and not node.callees:
         return True
-    return node.stateful and bool(node.attr("seed", 0) or node.attr("seed2", 0))
+    return node.stateful and is_seeded(node)
 
 
 @dataclass

@@ -37,6 +37,8 @@ class RowSwitch:
         self._lock = threading.RLock()
 
     def __call__(self, function: Retraceable, inputs: list[Any]) -> Any:
+        if not self._turns:
+            return self._first.run(inputs)
         # An eager tape fails on a loop over ragged rows, as it does in stock TensorFlow.
         is_taped = _tf_private.is_recording()
         length = 0.0 if is_taped else mean_row_length(_tf_private.current_call.get()[1])
@@ -59,8 +61,9 @@ class RowSwitch:
             return first
         if other.kinds != first.kinds:
             return first
+        own = fingerprint(other.module)
         for known in self._forms.values():
-            if fingerprint(other.module) == fingerprint(known.module):
+            if own == fingerprint(known.module):
                 return known
         band = bisect(self._turns, length)
         if length > first.row_length:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from graphfix.ext.ops import Family, for_ops, ops_of
 
 from ...common.gradients import dense_gradient
+from ...common.seeds import is_seeded
 from ..operands import PaddingRule, Site
 from ..padded import (
     Padded,
@@ -50,7 +51,7 @@ def _fill(site: Site) -> Padded:
 
 
 def require_unseeded(site: Site) -> None:
-    if site.node.attr("seed") or site.node.attr("seed2"):
+    if is_seeded(site.node):
         site.decline("padding would change its seeded numbers")
 
 

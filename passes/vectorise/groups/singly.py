@@ -15,6 +15,7 @@ from graphfix.ext.ops import misstates_shapes
 from graphfix.ext.sizes import shape_of
 from graphfix.ext.targets import UNCOMPILED, Fallback
 
+from ...common.seeds import is_seeded
 from ..lifting.partition import Partition, Rows
 from ..lifting.pieces import in_pieces, run_steps
 from ..lifting.values import Dense, Flat, Lifted, PerRow, Same, materialised, move_axis
@@ -23,8 +24,7 @@ from .spans import Span, leaving
 
 def run_singly(span: Span, rows: Rows, inputs: Sequence[Lifted]) -> list[Lifted]:
     for effect in (inner for node in span.nodes for inner in effects_within(node)):
-        is_seeded = effect.attr("seed", 0) or effect.attr("seed2", 0)
-        if is_seeded or (changes_state(effect) and not is_check(effect)):
+        if is_seeded(effect) or (changes_state(effect) and not is_check(effect)):
             raise Declined("its effects have to keep their place among the others")
     axes = list(map(_ragged_axis, span.outputs))
     readers = [_reader(rows, materialised(rows, value)) for value in inputs]

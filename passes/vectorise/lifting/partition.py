@@ -139,6 +139,10 @@ class Partition:
     def starts(self) -> tf.Tensor:
         return self.splits[:-1]
 
+    @cached_property
+    def ends(self) -> tf.Tensor:
+        return self.splits[1:]
+
     @property
     def total(self) -> tf.Tensor:
         """The number of flat values, as int32. It comes from a shape where it can, for XLA."""

@@ -9,6 +9,7 @@ from graphfix.ext.building import current_target
 from graphfix.ext.ops import Family, for_ops, ops_of
 
 from ...common.gradients import take
+from ...common.seeds import is_seeded
 from ..lifting.call import Call, LiftingRule, Result
 from ..lifting.forms import filled, spread
 from ..lifting.partition import Partition, Rows, Size, is_one, known_equal, wide
@@ -102,7 +103,7 @@ def _float_range(call: Call) -> Result:
 
 
 def _random(call: Call) -> Result:
-    if call.attr("seed") or call.attr("seed2"):
+    if is_seeded(call.node):
         raise Declined("a seeded random op has to keep its values")
     shape = call.sizes(0)
     dims, partition, axis = filled(call.rows, shape, call.op)

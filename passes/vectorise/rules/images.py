@@ -9,6 +9,7 @@ import tensorflow as tf
 from graphfix.ext import Declined
 from graphfix.ext.ops import for_ops
 
+from ...common.seeds import is_seeded
 from ..lifting.call import Call, LiftingRule, Result
 from ..lifting.forms import flat, stacked_if_uniform
 from ..lifting.partition import Partition, narrow, wide
@@ -63,7 +64,7 @@ def _transform(call: Call) -> Result:
 
 
 def _sample(call: Call) -> Result:
-    if call.attr("seed") or call.attr("seed2"):
+    if is_seeded(call.node):
         raise Declined("a seeded random op has to keep its values")
     return _on_joined(call, [call.value(0)], lambda logits: call.emit(logits, call.same(1)))
 

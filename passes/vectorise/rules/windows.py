@@ -36,7 +36,9 @@ def along_row(call: Call, image: Flat) -> Flat:
     tensor, batch = accumulating(image.tensor), image.tensor.shape[1]
     if inside is not None and call.op == "MaxPool":
         # A copy of the edge changes no maximum, and hands its gradient to the original.
-        firsts, ends = (steps.spread(t)[:, None] for t in _bounds(image.partition))
+        firsts, ends = (
+            steps.spread(t)[:, None] for t in (image.partition.starts, image.partition.ends)
+        )
         places = tf.minimum(tf.maximum(places, firsts), ends - 1)
     elif inside is not None:  # The border reads one more value, whose gradient is dropped.
         places = tf.where(inside, places, image.partition.splits[-1])
@@ -77,12 +79,6 @@ def _moving_window(call: Call, image: Flat, kernel: tf.Tensor | None) -> Window:
     return window
 
 
-def _bounds(partition: Partition) -> tuple[tf.Tensor, tf.Tensor]:
-    return partition.rows.once(
-        ("bounds", partition), lambda: (partition.starts, partition.splits[1:])
-    )
-
-
 def _placed(
     values: Partition, window: Window, op: str
 ) -> tuple[Partition, tf.Tensor, tf.Tensor | None]:
@@ -96,7 +92,7 @@ def _placed(
     places = firsts[:, None] + np.arange(0, window.extent, window.dilation)
     if not window.has_border:
         return steps, places, None
-    starts, ends = (steps.spread(t)[:, None] for t in _bounds(values))
+    starts, ends = (steps.spread(t)[:, None] for t in (values.starts, values.ends))
     return steps, places, (places >= starts) & (places < ends)
 
 
